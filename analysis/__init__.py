@@ -1,0 +1,1 @@
+"""Comparisons, verdicts, explanations and the report."""

@@ -1,0 +1,1 @@
+"""The `pplflow` command: parse arguments, call one function, print."""

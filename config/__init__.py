@@ -1,0 +1,1 @@
+"""What a user may set. Only the model modules import pydantic."""

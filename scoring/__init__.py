@@ -1,0 +1,1 @@
+"""Tokens, windows, batches, the model and per-token losses."""

@@ -1,0 +1,1 @@
+"""Prefect tasks, and the workers that keep a model loaded."""
