@@ -1,0 +1,113 @@
+"""Decide what in a record is scored: text, choices, a completion or a chat."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from pplflow.config.choices import Kind
+from pplflow.config.corpus import CorpusConfig
+from pplflow.config.errors import InputError
+from pplflow.corpora.chat import chat_text
+from pplflow.corpora.fields import find_key, list_fields, required, required_text
+from pplflow.corpora.multiple_choice import Item, hellaswag_item, named_item
+from pplflow.corpora.sources import Part
+from pplflow.corpora.text import Record
+
+# Without a field called `text`, exactly one of these must hold text.
+_OTHER_TEXT_NAMES = (
+    *("content", "contents", "raw_content", "page_content", "raw_text", "body", "document"),
+    *("article", "passage", "paragraph", "sentence", "story", "code"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    kind: Kind
+    fields: dict[str, str]  # role -> the field that fills it
+    extract: Callable[[Record], Item | None]  # None where there is nothing to score
+
+
+def find_content(first: Record, part: Part, config: CorpusConfig) -> Content:
+    """Follow the config, else recognise the part's first record."""
+    if config.context_field and config.endings_field:
+        return _named_choices(config.context_field, config.endings_field, config)
+    if config.prompt_field and config.completion_field:
+        return _completions(config.prompt_field, config.completion_field)
+    if config.messages_field:
+        return _chats(config.messages_field, first)
+    key = partial(find_key, tuple(first))
+    field = "text" if part.format == "text" else config.text_field or key("text")
+    if field is None and not config.completion and (content := _recognise(first, config)):
+        return content
+    field = field or _only_text_field(first, part)
+    if config.completion:
+        return Content("completion", {"text": field}, partial(_last_word, field))
+    return Content("text", {"text": field}, partial(_plain, field))
+
+
+def _recognise(first: Record, config: CorpusConfig) -> Content | None:
+    key = partial(find_key, tuple(first))
+    if key("activity_label") and key("endings") and key("ctx", "ctx_a"):
+        halves = {"context": "ctx_a", "context end": "ctx_b"}
+        fields = halves if key("ctx_a") and key("ctx_b") else {"context": "ctx"}
+        category = config.category_field or "activity_label"
+        extract = partial(hellaswag_item, tuple(fields.values()), category)
+        fields |= {"endings": "endings", "category": category}
+        return Content("choice", fields | ({"answer": "label"} if key("label") else {}), extract)
+    if messages := key("messages", "conversations", "conversation"):
+        return _chats(messages, first)
+    if (prompt := key("prompt")) and (completion := key("completion")):
+        return _completions(prompt, completion)
+    return None
+
+
+def _only_text_field(first: Record, part: Part) -> str:
+    found = (find_key(tuple(first), name) for name in _OTHER_TEXT_NAMES)
+    fields = [key for key in found if key and isinstance(first[key], str | None)]
+    if len(fields) == 1:
+        return fields[0]
+    advice = "name it with --text-field or `text_field`"
+    if part.format in ("csv", "tsv"):
+        advice += ", and make sure that the first row is the header, with no title above it"
+    raise InputError(f"no clear text field among {list_fields(first)}; {advice}")
+
+
+def _named_choices(context: str, endings: str | tuple[str, ...], config: CorpusConfig) -> Content:
+    each = [endings] if isinstance(endings, str) else endings
+    roles = (
+        ["endings"] if isinstance(endings, str) else [f"ending {n + 1}" for n in range(len(each))]
+    )
+    fields = {"context": context, **dict(zip(roles, each, strict=True))}
+    optional = {"answer": config.answer_field, "category": config.category_field}
+    fields |= {role: field for role, field in optional.items() if field}
+    return Content("choice", fields, partial(named_item, context, endings, config))
+
+
+def _completions(prompt: str, completion: str) -> Content:
+    def extract(record: Record) -> Item | None:
+        context, ending = required_text(record, prompt), required_text(record, completion)
+        return (context, (ending,), 0, None) if ending.strip() else None
+
+    return Content("completion", {"prompt": prompt, "completion": completion}, extract)
+
+
+def _chats(messages: str, first: Record) -> Content:
+    def extract(record: Record) -> Item | None:
+        tools = find_key(tuple(record), "tools", "functions")
+        text = chat_text(required(record, messages), record[tools] if tools else None)
+        return (text, (), None, None) if text else None
+
+    tools = find_key(tuple(first), "tools", "functions")
+    return Content("chat", {"messages": messages} | ({"tools": tools} if tools else {}), extract)
+
+
+def _plain(field: str, record: Record) -> Item | None:
+    text = record.get(field)
+    if type(text) is not str:
+        text = required_text(record, field)
+    return (text, (), None, None) if text and not text.isspace() else None
+
+
+def _last_word(field: str, record: Record) -> Item | None:
+    context, space, word = required_text(record, field).rstrip().rpartition(" ")
+    return (context, (space + word,), 0, None) if word else None
