@@ -1,0 +1,49 @@
+-- Sums and counts are stored. They are divided here, once.
+CREATE OR REPLACE MACRO mean_nll(nll_sum, units) AS nll_sum / nullif(units, 0);
+CREATE OR REPLACE MACRO perplexity(nll_sum, units) AS exp(mean_nll(nll_sum, units));
+CREATE OR REPLACE MACRO bits_per_byte(nll_sum, bytes) AS mean_nll(nll_sum, bytes) / ln(2);
+
+-- The path of a file beside an evaluation's own, spelled as DuckDB spells it. Joining on it lets
+-- DuckDB skip every other file unopened.
+CREATE OR REPLACE MACRO stored.path(summary, folder, name) AS
+    summary[:-len('evaluations/.parquet') - 33] || folder || '/' || name || '.parquet';
+
+CREATE OR REPLACE VIEW stored.current_ids AS
+SELECT arg_max(evaluation, (revision, committed_at)) AS evaluation
+FROM stored.evaluations
+WHERE slice = 0
+GROUP BY series, checkpoint, suite, protocol;
+
+CREATE OR REPLACE VIEW stored.current AS
+FROM stored.evaluations SEMI JOIN stored.current_ids USING (evaluation);
+
+CREATE OR REPLACE VIEW evaluations AS
+SELECT
+    series, checkpoint, step, suite, protocol, setup, evaluation,
+    evaluation NOT IN (FROM stored.current_ids) AS superseded,
+    totals.* EXCLUDE (evaluation),
+    empty_documents, new_tokens, weights, tokenizer, window_length, stride, dtype, temperature,
+    sample_size, source, hub_revision, device, scoring_path, versions::JSON AS versions,
+    written_at, started_at, committed_at
+FROM stored.evaluations
+JOIN (
+    SELECT
+        evaluation, sum(documents)::BIGINT AS documents, sum(tokens)::BIGINT AS tokens,
+        sum(altered)::BIGINT AS altered_documents, sum(cut)::BIGINT AS cut_documents
+    FROM stored.evaluations
+    GROUP BY evaluation
+) AS totals USING (evaluation)
+WHERE slice = 0;
+
+-- A failure counts until the checkpoint is scored.
+CREATE OR REPLACE VIEW failures AS
+SELECT series, checkpoint, step, suite, source, error, written_at, failed_at
+FROM stored.failures
+ANTI JOIN (FROM stored.evaluations WHERE slice = 0) USING (checkpoint, suite)
+QUALIFY row_number() OVER (PARTITION BY checkpoint, suite ORDER BY failed_at DESC) = 1;
+
+-- After a rollback a step is logged twice, and the later entry holds.
+CREATE OR REPLACE VIEW training_log AS
+SELECT series, step, name, arg_max(value, written_at) AS value
+FROM stored.logs
+GROUP BY series, step, name;
