@@ -1,15 +1,37 @@
-"""Per-token losses of windows."""
+"""Per-token losses of windows, on the fastest path that gives the model's own answer."""
 
-from collections.abc import Callable, Sequence
+import ctypes
+import logging
+import platform
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from pplflow.config.errors import InputError
+from pplflow.config.errors import InputError, PplflowError
+from pplflow.scoring.batches import Batch, by_prefix, pack
+from pplflow.scoring.loading import silenced
+from pplflow.scoring.overrides import evaluating
+from pplflow.scoring.passes import Scores, TunedPass, rope_settings
+from pplflow.scoring.probe import choose_pass
 from pplflow.scoring.sequences import Losses, Window
+
+_log = logging.getLogger(__name__)
+
+_CPU_BATCH_TOKENS = 2048
+_GPU_BATCH_TOKENS = 16384
 
 
 class Engine:
+    """Scores windows with one model.
+
+    A `lent` model belongs to a training loop. It is handed back as it came after every call, and
+    is probed anew in each, since its weights, modules and dtype may have changed.
+    """
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -20,10 +42,22 @@ class Engine:
         lent: bool = False,
         plain: bool = False,
     ) -> None:
-        self._model = model
+        self._model = _unwrapped(model)
+        self._window = window
         self._temperature = temperature
-        self.path = "plain"
+        self._lent = lent
+        self._plain = plain
+        on_cpu = self._model.device.type == "cpu"
+        self.batch_tokens = batch_tokens or (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS)
         self.fallback_reason: str | None = None
+        if on_cpu and not lent:
+            _reuse_freed_memory()
+        with evaluating(self._model):
+            self._probe()
+
+    @property
+    def path(self) -> Literal["tuned", "plain"]:
+        return "tuned" if isinstance(self._pass, TunedPass) else "plain"
 
     def score(
         self,
@@ -32,25 +66,115 @@ class Engine:
         greedy: bool = False,
         on_progress: Callable[[int], None] | None = None,
     ) -> list[Losses]:
-        model, results = self._model, []
-        modes = {module: module.training for module in model.modules()}
-        model.eval()
-        try:
-            for window in windows:
-                size = model.get_input_embeddings().weight.shape[0]
-                if max(window.inputs.max(initial=0), window.targets.max(initial=0)) >= size:
-                    raise InputError(f"A token id is past the model's {size} embeddings.")
-                with torch.no_grad():
-                    ids = torch.tensor(window.inputs, device=model.device).long()
-                    logits = model(ids[None], use_cache=False).logits[0]
-                    logits = logits[window.positions.tolist()].float() / self._temperature
-                    targets = torch.tensor(window.targets, device=logits.device).long()
-                    nll = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-                    best = (logits.argmax(-1) == targets).cpu().numpy() if greedy else None
-                results.append(Losses(nll.cpu().numpy(), best))
-                if on_progress:
-                    on_progress(len(targets))
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-        return results
+        """The losses of each window, in order. `on_progress` gets each count of new tokens."""
+        nothing = Losses(np.empty(0, np.float32), np.empty(0, np.bool_) if greedy else None)
+        done = {i: nothing for i, window in enumerate(windows) if not len(window.targets)}
+        with evaluating(self._model):
+            if self._lent:
+                self._probe()
+            while len(done) < len(windows):
+                for batch, scores in self._until_out_of_memory(windows, set(done), greedy):
+                    done.update(_per_window(windows, batch, scores))
+                    if on_progress is not None:
+                        on_progress(len(batch.targets))
+        return [done[i] for i in range(len(windows))]
+
+    def _probe(self) -> None:
+        self._vocabulary = _vocabulary(self._model)
+        with silenced():
+            self._pass, reason = choose_pass(
+                self._model, self._window, self._vocabulary, plain=self._plain
+            )
+        if reason is not None and self.fallback_reason is None:
+            _log.warning("%s takes the slower plain path: %s.", type(self._model).__name__, reason)
+        self.fallback_reason = reason
+
+    def _until_out_of_memory(
+        self, windows: Sequence[Window], done: set[int], greedy: bool
+    ) -> Iterator[tuple[Batch, Scores]]:
+        """Score the other windows. If memory runs out, halve the batch size and stop early."""
+        running = None
+        for batch in self._batches(windows, done):
+            # A GPU is still at work on the batch before while this one is packed.
+            if running is not None:
+                yield running
+            self._check_ids(batch)
+            try:
+                running = batch, self._pass.scores(batch, self._temperature, greedy)
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+                if len(batch.members) == 1:
+                    raise PplflowError(
+                        f"Out of memory on a single window of {len(batch.ids)} tokens: use a "
+                        "smaller --window, --dtype bfloat16 or --device split."
+                    ) from error
+                self.batch_tokens = len(batch.ids) // 2
+                _log.warning("Out of memory: going on with %d tokens a batch.", self.batch_tokens)
+                return
+        if running is not None:
+            yield running
+
+    def _batches(self, windows: Sequence[Window], done: set[int]) -> Iterator[Batch]:
+        # LongRoPE picks its frequencies by the longest window in the batch, so keep sides apart.
+        limits = [
+            entry["original_max_position_embeddings"]
+            for entry in rope_settings(self._model)
+            if "original_max_position_embeddings" in entry
+        ]
+        groups = defaultdict(list)
+        for i, window in enumerate(windows):
+            if i not in done:
+                groups[sum(len(window.inputs) > limit for limit in limits)].append(i)
+        budget = self.batch_tokens if self.path == "tuned" else 0
+        for members in groups.values():
+            yield from pack(windows, by_prefix(windows, members), budget)
+
+    def _check_ids(self, batch: Batch) -> None:
+        ids = np.concatenate([batch.ids, batch.targets])
+        if len(outside := ids[(ids < 0) | (ids >= self._vocabulary)]):
+            raise InputError(
+                f"Token id {outside[0]} is past the model's {self._vocabulary} embeddings: the "
+                "tokenizer does not belong to this model. Name the right one with --tokenizer."
+            )
+
+
+def _per_window(
+    windows: Sequence[Window], batch: Batch, scores: Scores
+) -> Iterator[tuple[int, Losses]]:
+    nll, greedy = (None if part is None else part.cpu().numpy() for part in scores)
+    assert nll is not None
+    end = 0
+    for member in batch.members:
+        start, end = end, end + len(windows[member].targets)
+        yield member, Losses(nll[start:end], None if greedy is None else greedy[start:end])
+
+
+def _unwrapped(model: PreTrainedModel) -> PreTrainedModel:
+    """The model inside torch.compile and the data-parallel wrappers."""
+    parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+    inner = model.module if isinstance(model, parallel) else model._modules.get("_orig_mod")
+    return model if inner is None else _unwrapped(inner)
+
+
+def _vocabulary(model: PreTrainedModel) -> int:
+    """How many ids the model can both read and predict."""
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = ("num_embeddings", "out_features")
+    sizes = [getattr(layer, name) for layer in layers for name in names if hasattr(layer, name)]
+    return int(min(sizes) if sizes else model.config.get_text_config().vocab_size)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        phrase in str(error) for phrase in ("can't allocate memory", "out of memory")
+    )
+
+
+def _reuse_freed_memory() -> None:
+    """glibc returns each large buffer to the system, and every page of the next one then faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**29)
+        libc.mallopt(mmap_threshold, 2**27)

@@ -1,0 +1,48 @@
+"""Change a model for the length of a `with` block, and leave no trace afterwards."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+
+class UnsupportedError(Exception):
+    """The model does something that a shortcut cannot reproduce. The message says what."""
+
+
+@contextmanager
+def overridden(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes: dict[str, Any] = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+@contextmanager
+def attention_named(config: PreTrainedConfig, name: str) -> Iterator[None]:
+    # The public setter also rewrites sub-configs, and could not be undone exactly.
+    with overridden(config, "_attn_implementation_internal", name):
+        yield
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No dropout, gradients or autocast, and no draw from the caller's random numbers."""
+    devices = {parameter.device for parameter in model.parameters()}
+    with ExitStack() as stack:
+        for module in model.modules():
+            if module.training:
+                stack.enter_context(overridden(module, "training", False))
+        for kind in {device.type for device in devices} - {"meta"}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        gpus = [device for device in devices if device.type == "cuda"]
+        stack.enter_context(torch.random.fork_rng(gpus))
+        # Not inference_mode: a buffer cached under it would break the next backward pass.
+        stack.enter_context(torch.no_grad())
+        yield
