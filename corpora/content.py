@@ -14,10 +14,10 @@ from pplflow.corpora.sources import Part
 from pplflow.corpora.text import Record
 
 # Without a field called `text`, exactly one of these must hold text.
-_OTHER_TEXT_NAMES = (
-    *("content", "contents", "raw_content", "page_content", "raw_text", "body", "document"),
-    *("article", "passage", "paragraph", "sentence", "story", "code"),
-)
+_TEXT_NAMES = ("content", "contents", "raw_content", "page_content", "raw_text", "body")
+# These are as often a number or a file's name, so they count only if they hold several words.
+_DOUBTFUL_NAMES = ("document", "article", "passage", "paragraph", "sentence", "story", "code")
+_SEVERAL_WORDS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +62,12 @@ def _recognise(first: Record, config: CorpusConfig) -> Content | None:
 
 
 def _only_text_field(first: Record, part: Part) -> str:
-    found = (find_key(tuple(first), name) for name in _OTHER_TEXT_NAMES)
-    fields = [key for key in found if key and isinstance(first[key], str | None)]
+    fields = []
+    for name in (*_TEXT_NAMES, *_DOUBTFUL_NAMES):
+        if (key := find_key(tuple(first), name)) and isinstance(first[key], str | None):
+            words = (first[key] or "").split(maxsplit=_SEVERAL_WORDS)
+            if name in _TEXT_NAMES or len(words) >= _SEVERAL_WORDS:
+                fields.append(key)
     if len(fields) == 1:
         return fields[0]
     advice = "name it with --text-field or `text_field`"

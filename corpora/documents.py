@@ -13,7 +13,8 @@ TOO_LARGE = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+# Never changed, but not frozen: that would add a quarter to the time of reading a sentence.
+@dataclass(slots=True)
 class Document:
     """One scored unit. Only `text` and `endings` decide its losses; the rest are labels."""
 
@@ -31,7 +32,7 @@ class Document:
 
     def __post_init__(self) -> None:
         if not self.fingerprint:
-            object.__setattr__(self, "fingerprint", fingerprint_of(self.text, self.endings))
+            self.fingerprint = fingerprint_of(self.text, self.endings)
 
 
 def content_bytes(text: str, endings: tuple[str, ...]) -> bytes:

@@ -87,11 +87,12 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 
 def _local_files(location: str) -> Iterator[File]:
-    if os.path.lexists(location):
-        matches = [Path(location)]
-        root = matches[0] if matches[0].is_dir() else matches[0].parent
+    fixed, is_pattern = (location, False) if os.path.lexists(location) else fixed_prefix(location)
+    if not is_pattern:
+        matches = [Path(fixed)] if os.path.lexists(fixed) else []
+        root = Path(fixed) if Path(fixed).is_dir() else Path(fixed).parent
     else:
-        root = Path(fixed_prefix(location)[0] + "_").parent
+        root = Path(fixed + "_").parent
         found = map(Path, sorted(glob.glob(location, recursive=True)))  # noqa: PTH207
         matches = [path for path in found if _NEVER_DATA.isdisjoint(path.parts[len(root.parts) :])]
     for match in matches:

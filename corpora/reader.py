@@ -86,7 +86,8 @@ class Corpus:
                     f"{self.kind}; give each kind a corpus of its own"
                 )
             for role, field in content.fields.items():
-                self.fields.setdefault(role, field)
+                unit = f"each {config.unit or 'file'}"
+                self.fields.setdefault(role, unit if part.format == "text" else field)
             yield from self._read_part(part, content, rows)
         if not self._has_content:
             raise InputError(f"{config.origin}: nothing to score, as all its texts are empty")

@@ -48,7 +48,7 @@ def _cells(
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each with the line on which it starts."""
     first = next(blocks, "")
-    header = first.lstrip("\n").partition("\n")[0][:1000]
+    header = next(iter(first.lstrip()[:1000].splitlines()), "")
     if delimiter not in header:
         with suppress(csv.Error):  # one column has no delimiter
             delimiter = csv.Sniffer().sniff(header, delimiters=",;\t|").delimiter
@@ -57,6 +57,7 @@ def _cells(
         (line + "\n" for line in split_lines(chain([first], blocks), where)),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=0 < header.count(delimiter) == header.count(delimiter + " "),
         strict=True,
     )
     line = 1

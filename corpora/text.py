@@ -40,11 +40,13 @@ def read_blocks(file: File, encoding: str) -> Iterator[str]:
 
 
 def split_lines(blocks: Iterable[str], where: str) -> Iterator[str]:
-    """Lines without their ends. Only `\\n` ends one: U+2028, a form feed or a lone `\\r` is text."""
+    """Lines without their ends. U+2028, a form feed or a stray `\\r` in a line is text."""
     unfinished: list[str] = []
-    length, line = 0, 1
+    length, line, ends_with_cr = 0, 1, None
     for block in blocks:
-        *lines, rest = block.split("\n")
+        if ends_with_cr is None:
+            ends_with_cr = "\r" in block and "\n" not in block  # as Excel for Mac can save them
+        *lines, rest = (block.replace("\r", "\n") if ends_with_cr else block).split("\n")
         if lines:
             lines[0] = "".join([*unfinished, lines[0]])
             unfinished, length = [], 0
@@ -68,7 +70,7 @@ def text_rows(blocks: Iterable[str], where: str, unit: str | None) -> Rows:
         for is_blank, run in groupby(lines, key=lambda numbered: not numbered[1].strip()):
             if not is_blank:
                 number, first = next(run)
-                pieces = chain([first], ("\n" + line for _, line in run))  # noqa: B031
+                pieces = chain([first], ("\n" + line for _, line in run))
                 yield number, {"text": _gather(pieces, f"{where}, line {number}")}
     else:
         yield 1, {"text": _gather(blocks, where)}
