@@ -15,6 +15,9 @@ class TokenSequence:
     prefix: tuple[int, ...]  # the start token, if any: read by the model but never a target
     ids: TokenIds
     scored: NDArray[np.bool_]  # per id: whether its loss counts
+    # Whether the start token also replaces the first input of every later window. It has no
+    # default, because whoever stores a sequence must store this too.
+    prefix_repeats: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,106 @@
+"""From documents to token sequences, with the tokens that count marked."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from pplflow.config.choices import Kind
+from pplflow.scoring.chat import encode_chats
+from pplflow.scoring.endings import encode_endings
+from pplflow.scoring.protocols import Protocol
+from pplflow.scoring.sequences import Encoded, TokenSequence
+from pplflow.scoring.tokenizing import TextTokenizer, digest, load_tokenizer
+from pplflow.scoring.windows import scores_every_token, target_mask
+
+__all__ = ["Encoder", "load_tokenizer"]
+
+# Raise this when a change here would give a stored document other tokens or counts.
+_RULES_VERSION = 1
+
+
+class Encoder:
+    """Applies a protocol's tokenizing rules. With `start_token=False` a text gets none."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, protocol: Protocol, *, start_token: bool = True
+    ) -> None:
+        self._tokenizer = TextTokenizer(tokenizer)
+        self._protocol = protocol
+        prefixes = {
+            "start": self._tokenizer.start,
+            "own-bos": self._tokenizer.own_bos,
+            "own-specials": self._tokenizer.leading,
+        }
+        self._prefix = prefixes[protocol.framing] if start_token else ()
+        self._suffix = self._tokenizer.trailing if protocol.framing == "own-specials" else ()
+        self._prefix_repeats = bool(
+            self._prefix and protocol.repeats_bos and self._tokenizer.own_bos
+        )
+        self._scores_all = bool(self._prefix) and scores_every_token(protocol)
+
+    @property
+    def tokenizer_fingerprint(self) -> str:
+        return self._tokenizer.fingerprint
+
+    def fingerprint(self, kind: Kind) -> str:
+        """A hash of all that decides what `encode` returns for this kind of document."""
+        protocol, original = self._protocol, self._tokenizer.original
+        rules: list[object] = []
+        if kind == "text":
+            rules = [self._prefix, self._suffix, self._prefix_repeats, protocol.parses_specials]
+            if not scores_every_token(protocol):
+                rules += [protocol.span, protocol.stride, protocol.warmup, protocol.last_window]
+        elif kind == "chat":
+            named = {k: str(v) for k, v in original.special_tokens_map.items() if k != "pad_token"}
+            rules = [original.chat_template, named]
+        return digest([_RULES_VERSION, self.tokenizer_fingerprint, kind, rules])
+
+    def vocabulary(self) -> list[bytes]:
+        """Each id's raw bytes, which may be part of a character."""
+        return self._tokenizer.pieces
+
+    def encode(
+        self, kind: Kind, texts: Sequence[str], endings: Sequence[Sequence[str]] = ()
+    ) -> list[list[Encoded]]:
+        """Per document one sequence, or one for each of its endings."""
+        if kind == "chat":
+            return [[chat] for chat in encode_chats(self._tokenizer, texts)]
+        if kind != "text":
+            return encode_endings(self._tokenizer, texts, endings)
+        ids = self._tokenizer.ids(texts, parse_specials=self._protocol.parses_specials)
+        return [[self._encode_text(text, each)] for text, each in zip(texts, ids, strict=True)]
+
+    def _encode_text(self, text: str, ids: list[int]) -> Encoded:
+        source = text.encode()
+        tokens = np.array([*ids, *self._suffix] if self._suffix else ids, dtype=np.int32)
+        scored = target_mask(len(self._prefix) + len(tokens), self._protocol)[len(self._prefix) :]
+        if self._scores_all:
+            size, words = len(source), len(text.split())
+        else:
+            size, words = self._scored_size(source, ids, scored[: len(ids)])
+        sequence = TokenSequence(self._prefix, tokens, scored, self._prefix_repeats)
+        return Encoded(sequence, size, words, self._tokenizer.alters(source, ids))
+
+    def _scored_size(
+        self, source: bytes, ids: list[int], scored: NDArray[np.bool_]
+    ) -> tuple[int, int]:
+        """The bytes under the scored tokens, and the words that start there."""
+        if not scored.any():
+            return 0, 0
+        boundaries = self._tokenizer.boundaries(
+            source, ids, parse_specials=self._protocol.parses_specials
+        )
+        edges = np.flatnonzero(np.diff(scored, prepend=False, append=False))
+        size = words = 0
+        for start, end in boundaries[edges].reshape(-1, 2).tolist():
+            size += end - start
+            # With the character before it, so that the rest of a word is not taken for a new one.
+            reach = max(start - 4, 0)
+            words += _words(source[reach:end]) - _words(source[reach:start])
+        return size, words
+
+
+def _words(source: bytes) -> int:
+    return len(source.decode(errors="replace").split())

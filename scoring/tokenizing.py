@@ -1,0 +1,153 @@
+"""A tokenizer, reduced to what scoring asks of it."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from pplflow.config.errors import InputError
+from pplflow.scoring.loading import first_line, silenced
+from pplflow.scoring.sources import Source, tokenizer_folder
+from pplflow.scoring.vocabulary import token_bytes
+
+_PROBE = "The 12 naïve cafés,\n\n  Привет 世界 🙂"
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    tokenizer_folder(Source(folder))
+    try:
+        with silenced():
+            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code, local_files_only=True
+            )
+    except Exception as error:  # the tokenizers library raises plain Exception
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"The tokenizer in {folder} runs its own code. "
+                "If you trust it, pass --trust-remote-code."
+            ) from None
+        raise InputError(
+            f"Cannot load the tokenizer in {folder} ({first_line(error)}). "
+            "Name another with --tokenizer."
+        ) from None
+    # Without its vocabulary file, transformers builds a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(
+            f"The tokenizer in {folder} has no vocabulary. Name another with --tokenizer."
+        )
+    return tokenizer
+
+
+def digest(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()
+
+
+class TextTokenizer:
+    """Turns text into ids with no padding, truncation or added tokens, and ids back into places."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.original = tokenizer
+        self._backend = _private_backend(tokenizer) if tokenizer.is_fast else None
+        self.pieces = token_bytes(tokenizer)
+        self.eos: int | None = tokenizer.eos_token_id
+        self.bos: int | None = tokenizer.bos_token_id
+        self.start = tuple(token for token in (self.bos, self.eos) if token is not None)[:1]
+        self.leading, self.trailing = self._added_by_itself()
+        self.own_bos = self.start if self.bos in self.leading else ()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the loaded tokenizer's behaviour, whatever files it came from."""
+        rules: Any
+        if self._backend:
+            rules = json.loads(self._backend.to_str())
+            # These show only in `leading`, `trailing` and `pieces`.
+            del rules["post_processor"], rules["decoder"]
+        else:
+            merges = list(getattr(self.original, "bpe_ranks", ()))
+            probe = self.ids([_PROBE], parse_specials=False)
+            rules = [type(self.original).__name__, repr(merges), probe]
+        pieces = [piece.hex() for piece in self.pieces]
+        return digest([rules, pieces, self.bos, self.eos, self.leading, self.trailing])
+
+    def ids(self, texts: Sequence[str], *, parse_specials: bool) -> list[list[int]]:
+        if self._backend is None:
+            return [
+                self.original.encode(
+                    text,
+                    add_special_tokens=False,
+                    split_special_tokens=not parse_specials,
+                    verbose=False,
+                )
+                for text in texts
+            ]
+        self._backend.encode_special_tokens = not parse_specials
+        try:
+            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        except TypeError:
+            raise InputError(
+                "A text is not a string of valid Unicode. Look for a null or a lone surrogate."
+            ) from None
+        return [encoding.ids for encoding in encodings]
+
+    def spell(self, ids: Sequence[int]) -> bytes:
+        pieces = self.pieces
+        return b"".join([pieces[index] for index in ids])
+
+    def alters(self, source: bytes, ids: list[int]) -> bool:
+        """Whether the ids stand for anything but the source, apart from a space put in front."""
+        spelled = self.spell(ids)
+        if spelled == source or spelled == b" " + source:
+            return False
+        # The pieces of a tokenizer written in Python are a guess, so ask it.
+        return bool(self._backend) or self.original.decode(ids) != source.decode()
+
+    def boundaries(
+        self, source: bytes, ids: list[int], *, parse_specials: bool
+    ) -> NDArray[np.int64]:
+        """Token i stands for `source[boundaries[i] : boundaries[i + 1]]`."""
+        ends: NDArray[np.int64]
+        spelled = self.spell(ids)
+        if spelled in (source, b" " + source):
+            ends = np.cumsum(self._piece_sizes[ids]) - (len(spelled) - len(source))
+        elif self._backend:
+            self._backend.encode_special_tokens = not parse_specials
+            offsets = self._backend.encode(source.decode(), add_special_tokens=False).offsets
+            is_first_byte = np.frombuffer(source, dtype=np.uint8) & 0xC0 != 0x80
+            characters = np.append(np.flatnonzero(is_first_byte), len(source))
+            ends = np.maximum.accumulate(characters[[end for _, end in offsets]])
+        else:
+            raise InputError(
+                f"{type(self.original).__name__} cannot tell which text each token stands for, "
+                "which is needed to score part of a text. Give a tokenizer.json with --tokenizer."
+            )
+        ends[-1:] = len(source)
+        return np.concatenate(([0], ends))
+
+    @cached_property
+    def _piece_sizes(self) -> NDArray[np.int64]:
+        return np.array([len(piece) for piece in self.pieces], dtype=np.int64)
+
+    def _added_by_itself(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        (bare,) = self.ids([_PROBE], parse_specials=True)
+        framed = self._backend.encode(_PROBE).ids if self._backend else self.original.encode(_PROBE)
+        at = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
+        return tuple(framed[:at]), tuple(framed[at + len(bare) :])
+
+
+def _private_backend(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
+    """A copy, so that a tokenizer lent by a training loop keeps its settings."""
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_padding()
+    backend.no_truncation()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return backend
