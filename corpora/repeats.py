@@ -2,36 +2,37 @@
 
 from xxhash import xxh3_64_digest
 
-_KEY = 5  # bytes of the hash in an entry; two more choose its bucket
+BUCKETS = 1 << 18
+_KEY = 5  # bytes of the hash in an entry; its other bits choose the bucket
 _ENTRY = _KEY + 1  # the last byte is the count
 _FULL = 255
 
 
 class Tally:
-    """Counts strings by a 56-bit hash, in 6 bytes each where a dict takes over 100.
+    """Counts strings by a 58-bit hash, in 6 bytes each where a dict takes over 100.
 
-    Among ten million strings, the chance that any new one passes for a repeat is under 1 in 1,000.
+    Among ten million strings, the chance that any new one passes for a repeat is under 1 in 5,000.
     That one is then numbered as a repeat, and still kept. A true repeat is never missed.
     """
 
     def __init__(self) -> None:
-        self._buckets = [bytearray() for _ in range(1 << 16)]
+        self._buckets = [b""] * BUCKETS  # bytearrays would hold a third more in spare room
         self._beyond_full: dict[bytes, int] = {}
 
     def add(self, text: str) -> int:
         """Count `text`, and return how often it was added before."""
         digest = xxh3_64_digest(text.encode())
-        bucket = self._buckets[digest[6] << 8 | digest[7]]
-        key = digest[:_KEY]
+        key, index = digest[:_KEY], int.from_bytes(digest) % BUCKETS
+        bucket = self._buckets[index]
         at = bucket.find(key)
         while at >= 0 and at % _ENTRY:
             at = bucket.find(key, at + 1)
         if at < 0:
-            bucket += key + b"\x01"
+            self._buckets[index] = bucket + (key + b"\x01")
             return 0
         count = bucket[at + _KEY]
         if count < _FULL:
-            bucket[at + _KEY] = count + 1
+            self._buckets[index] = bucket[: at + _KEY] + bytes([count + 1]) + bucket[at + _ENTRY :]
             return count
         count = self._beyond_full.get(digest, _FULL)
         self._beyond_full[digest] = count + 1

@@ -89,14 +89,15 @@ def test_the_tally_counts_as_a_dict_does():
         seen[text] += 1
 
 
-def test_the_tally_takes_a_few_bytes_per_string():
-    tally, strings = Tally(), 200_000
+def test_the_tally_takes_a_few_bytes_per_string(monkeypatch):
+    monkeypatch.setattr("pplflow.corpora.repeats.BUCKETS", 256)  # as full as on a large corpus
+    tally, strings = Tally(), 20_000
     tracemalloc.start()
     for number in range(strings):
         tally.add(str(number))
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held < 10 * strings
+    assert held < 7 * strings
 
 
 def test_a_fingerprint_follows_the_content_and_no_label():
