@@ -134,7 +134,7 @@ def _render(
     except Exception as error:  # a template is a program, and may raise anything
         opening = messages[0]["content"][:40] if messages else ""
         raise InputError(
-            f"The chat template refuses the conversation that starts {opening!r}: {first_line(error)}"
+            f"The chat template refuses the chat that starts {opening!r}: {first_line(error)}"
         ) from None
 
 

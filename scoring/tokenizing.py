@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,9 @@ class TextTokenizer:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.original = tokenizer
-        self._backend = _private_backend(tokenizer) if tokenizer.is_fast else None
+        # Only copies are used: a lent tokenizer keeps its settings, and threads share no switch.
+        definition = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
+        self._backend = cache(partial(_backend, definition))
         self.pieces = token_bytes(tokenizer)
         self.eos: int | None = tokenizer.eos_token_id
         self.bos: int | None = tokenizer.bos_token_id
@@ -66,8 +68,8 @@ class TextTokenizer:
     def fingerprint(self) -> str:
         """A hash of the loaded tokenizer's behaviour, whatever files it came from."""
         rules: Any
-        if self._backend:
-            rules = json.loads(self._backend.to_str())
+        if backend := self._backend(False):
+            rules = json.loads(backend.to_str())
             # These show only in `leading`, `trailing` and `pieces`.
             del rules["post_processor"], rules["decoder"]
         else:
@@ -78,7 +80,7 @@ class TextTokenizer:
         return digest([rules, pieces, self.bos, self.eos, self.leading, self.trailing])
 
     def ids(self, texts: Sequence[str], *, parse_specials: bool) -> list[list[int]]:
-        if self._backend is None:
+        if (backend := self._backend(parse_specials)) is None:
             return [
                 self.original.encode(
                     text,
@@ -88,9 +90,8 @@ class TextTokenizer:
                 )
                 for text in texts
             ]
-        self._backend.encode_special_tokens = not parse_specials
         try:
-            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+            encodings = backend.encode_batch_fast(list(texts), add_special_tokens=False)
         except TypeError:
             raise InputError(
                 "A text is not a string of valid Unicode. Look for a null or a lone surrogate."
@@ -107,7 +108,7 @@ class TextTokenizer:
         if spelled == source or spelled == b" " + source:
             return False
         # The pieces of a tokenizer written in Python are a guess, so ask it.
-        return bool(self._backend) or self.original.decode(ids) != source.decode()
+        return self.original.is_fast or self.original.decode(ids) != source.decode()
 
     def boundaries(
         self, source: bytes, ids: list[int], *, parse_specials: bool
@@ -117,9 +118,8 @@ class TextTokenizer:
         spelled = self.spell(ids)
         if spelled in (source, b" " + source):
             ends = np.cumsum(self._piece_sizes[ids]) - (len(spelled) - len(source))
-        elif self._backend:
-            self._backend.encode_special_tokens = not parse_specials
-            offsets = self._backend.encode(source.decode(), add_special_tokens=False).offsets
+        elif backend := self._backend(parse_specials):
+            offsets = backend.encode(source.decode(), add_special_tokens=False).offsets
             is_first_byte = np.frombuffer(source, dtype=np.uint8) & 0xC0 != 0x80
             characters = np.append(np.flatnonzero(is_first_byte), len(source))
             ends = np.maximum.accumulate(characters[[end for _, end in offsets]])
@@ -137,15 +137,19 @@ class TextTokenizer:
 
     def _added_by_itself(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The special tokens that the tokenizer puts before and after a text."""
-        (bare,) = self.ids([_PROBE], parse_specials=True)
-        framed = self._backend.encode(_PROBE).ids if self._backend else self.original.encode(_PROBE)
+        (bare,) = self.ids([_PROBE], parse_specials=False)
+        backend = self._backend(False)
+        framed = backend.encode(_PROBE).ids if backend else self.original.encode(_PROBE)
         at = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
         return tuple(framed[:at]), tuple(framed[at + len(bare) :])
 
 
-def _private_backend(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
-    """A copy, so that a tokenizer lent by a training loop keeps its settings."""
-    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+def _backend(definition: str | None, parse_specials: bool) -> Tokenizer | None:
+    """None for a tokenizer that is written in Python."""
+    if definition is None:
+        return None
+    backend = Tokenizer.from_str(definition)
+    backend.encode_special_tokens = not parse_specials
     backend.no_padding()
     backend.no_truncation()
     if getattr(backend.model, "dropout", None):
