@@ -7,7 +7,3 @@ class Settings(BaseModel):
     """Immutable, and strict about unknown keys: a typo must never fall back to a default."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
-
-def is_url(location: str) -> bool:
-    return "://" in location

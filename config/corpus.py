@@ -8,7 +8,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from pplflow.config.base import Settings, is_url
+from pplflow.config.base import Settings
+from pplflow.config.locations import is_url
 
 Format = Literal["json", "parquet", "csv", "tsv", "text"]
 LabelSource = Literal["file", "folder", "top-folder"]

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from pplflow.config.base import is_url
 from pplflow.config.corpus import fixed_prefix, without_credentials
 from pplflow.config.errors import InputError
+from pplflow.config.locations import is_url
 
 _NEVER_DATA = {"_SUCCESS", "__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "pplflow-store"}
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "Last-Modified", "created")

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from pplflow.corpora.documents import Document, content_bytes
 
 MIN_SHARD_BYTES = 16 * 1024
-MEAN_SHARD_BYTES = 96 * 1024
-MAX_SHARD_BYTES = 512 * 1024
+MEAN_SHARD_BYTES = 64 * 1024
+MAX_SHARD_BYTES = 256 * 1024
 
 # Past the minimum, each byte has this chance in 2**32 of making its document a shard's last.
 _CUT_CHANCE = 2**32 // (MEAN_SHARD_BYTES - MIN_SHARD_BYTES)

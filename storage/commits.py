@@ -1,5 +1,6 @@
 """Commit an evaluation: its document sums, and last of all its summary, which makes it visible."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -39,6 +40,17 @@ class Totals:
     slices: list[dict[str, Any]]
     device: str
     scoring_path: str
+
+    def warnings(self) -> list[str]:
+        altered, cut = (sum(row[count] for row in self.slices) for count in ("altered", "cut"))
+        broken = sum(not math.isfinite(row["nll_sum"] or 0) for row in self.slices)
+        warnings = {
+            f"the tokenizer dropped or rewrote text in {altered:,} documents, which flatters "
+            "bits per byte": altered,
+            f"{cut:,} contexts were too long for the window and were cut on the left": cut,
+            f"the loss is not finite in {broken:,} slices: the checkpoint is broken": broken,
+        }
+        return [warning for warning, count in warnings.items() if count]
 
 
 def write_sums(

@@ -3,7 +3,6 @@
 import glob
 import os
 from pathlib import Path
-from typing import Any
 
 import duckdb
 
@@ -41,13 +40,6 @@ def bare_connection(location: str) -> duckdb.DuckDBPyConnection:
     connection.execute(f"SET VARIABLE pplflow_store = '{literal}'")
     connection.execute("SET parquet_metadata_cache = true; SET enable_progress_bar = false")
     return connection
-
-
-def fetch(connection: duckdb.DuckDBPyConnection, query: str, **values: Any) -> list[dict[str, Any]]:
-    """The rows of a query whose parameters are written `$name`."""
-    result = connection.execute(query, values)
-    names = [column[0] for column in result.description]
-    return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
 
 
 def _create_empty(connection: duckdb.DuckDBPyConnection, table: str) -> None:

@@ -5,8 +5,8 @@ import os
 from importlib.resources import files
 from pathlib import Path
 
-from pplflow.config.locations import is_url
 from pplflow.config.errors import InputError
+from pplflow.config.locations import is_url
 
 FORMAT_VERSION = 1
 MARKER = "store.json"

@@ -88,6 +88,7 @@ SCHEMAS = {
             "ending": _INDEX,
             "start": _INDEX,
             "prefix": pa.list_(_INDEX),
+            "prefix_repeats": _FLAG,
             "ids": pa.list_(_INDEX),
             "scored": pa.list_(_FLAG),
             "bytes": _COUNT,

@@ -77,13 +77,16 @@ def token_table(encoded: Sequence[Sequence[Encoded]], endings: Sequence[Sequence
         for start in range(0, len(whole.sequence.ids) or 1, PIECE_TOKENS)
     ]
     rows, ending_numbers, starts, wholes = zip(*pieces, strict=True)
-    offsets = _offsets([min(len(whole.sequence.ids) - at, PIECE_TOKENS) for *_, at, whole in pieces])
+    offsets = _offsets(
+        [min(len(whole.sequence.ids) - at, PIECE_TOKENS) for *_, at, whole in pieces]
+    )
     sequences = [whole.sequence for document in encoded for whole in document]
     columns = {
         "row": rows,
         "ending": ending_numbers,
         "start": starts,
         "prefix": [whole.sequence.prefix for whole in wholes],
+        "prefix_repeats": [whole.sequence.prefix_repeats for whole in wholes],
         "ids": pa.ListArray.from_arrays(offsets, np.concatenate([s.ids for s in sequences])),
         "scored": pa.ListArray.from_arrays(offsets, np.concatenate([s.scored for s in sequences])),
         "bytes": [0 if start else whole.bytes for *_, start, whole in pieces],
@@ -107,7 +110,7 @@ def pieces_of(tokens: pa.Table, part: int) -> list[Piece]:
     """The rows of one part. Windows reach back into earlier parts, so each gets all its ids."""
     ids, offsets = _flat(tokens["ids"])
     scored, _ = _flat(tokens["scored"])
-    rows = tokens.select(["row", "ending", "prefix"]).to_pylist()
+    rows = tokens.select(["row", "ending", "prefix", "prefix_repeats"]).to_pylist()
     pieces = []
     for (row, ending), group in groupby(
         range(len(rows)), key=lambda index: (rows[index]["row"], rows[index]["ending"])
@@ -118,7 +121,8 @@ def pieces_of(tokens: pa.Table, part: int) -> list[Piece]:
             own = slice(part * PIECE_TOKENS, (part + 1) * PIECE_TOKENS)
             mask = np.zeros_like(scored[whole])
             mask[own] = scored[whole][own]
-            sequence = TokenSequence(tuple(rows[indices[0]]["prefix"]), ids[whole], mask)
+            first = rows[indices[0]]
+            sequence = TokenSequence((*first["prefix"],), ids[whole], mask, first["prefix_repeats"])
             pieces.append(Piece(row, ending, own.start, sequence))
     return pieces
 

@@ -14,8 +14,8 @@ import fsspec
 import pyarrow as pa
 from filelock import FileLock
 
-from pplflow.config.locations import is_url
 from pplflow.config.errors import InputError, PplflowError
+from pplflow.config.locations import cache_folder, is_url
 from pplflow.storage import layout, parquet
 from pplflow.storage.keys import key_of
 from pplflow.storage.schemas import SCHEMAS
@@ -37,15 +37,15 @@ class Store:
     @classmethod
     def open(cls, location: str | os.PathLike[str], *, dry_run: bool = False) -> "Store":
         store = cls(layout.absolute_location(location), dry_run)
+        # Before the marker is looked for: a run that is creating the store writes that first.
+        taken = [table for table in layout.TABLE_DEPTHS if store.exists(table)]
         if store.exists(layout.MARKER):
             layout.check_format(store.read_bytes(layout.MARKER), store.location)
-        elif taken := [table for table in layout.TABLE_DEPTHS if store.exists(table)]:
-            # Another run may be creating it right now, and writes the marker first.
-            if not store.exists(layout.MARKER):
-                raise InputError(
-                    f"{store.location} is not a store, yet has a folder '{taken[0]}' that a "
-                    "store would use: choose another place"
-                )
+        elif taken:
+            raise InputError(
+                f"{store.location} is not a store, yet has a folder '{taken[0]}' that a store "
+                "would use: choose another place"
+            )
         return store
 
     @classmethod
@@ -131,7 +131,7 @@ class Store:
     def lock(self, name: str) -> Iterator[None]:
         """Wait for other holders of `name`. At a URL, that means those on this host only."""
         if is_url(self.location):
-            folder = Path.home() / ".cache" / "pplflow" / key_of(self.location)
+            folder = cache_folder() / key_of(self.location)
         else:
             folder = Path(self.url("locks"))
         lock = FileLock(folder / name)

@@ -1,0 +1,68 @@
+"""The `evaluate` flow: score a suite's checkpoints, or one model, and publish the results."""
+
+from pathlib import Path
+
+from prefect import flow
+from prefect.artifacts import (
+    create_progress_artifact,
+    create_table_artifact,
+    update_progress_artifact,
+)
+from prefect.runtime import flow_run
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from pplflow.analysis.results import result_tables
+from pplflow.config.loading import load_config, with_models
+from pplflow.config.suite import Config
+from pplflow.flows.pipeline import logging_to_prefect, score_suite
+from pplflow.tasks.planning import preflight
+from pplflow.tasks.survey import CheckpointsFailedError, Standing
+
+# The pipeline submits only as many tasks as there are workers, which the config decides.
+TASK_THREADS = 1024
+
+
+def _run_name() -> str:
+    config, model = flow_run.parameters["config"], flow_run.parameters["model"]
+    suite = config.suite if isinstance(config, Config) else Path(config).stem
+    return f"{model} on {suite}" if model else suite
+
+
+@flow(
+    name="evaluate",
+    flow_run_name=_run_name,
+    task_runner=ThreadPoolTaskRunner(max_workers=TASK_THREADS),  # type: ignore[arg-type]
+    persist_result=False,
+)
+def evaluate(config: str | Path | Config, model: str | None = None) -> list[Standing]:
+    """Score what the store lacks of a config's checkpoints, or only `model`.
+
+    Args:
+        config: the path of a YAML file.
+        model: a Hub name, or a folder that is absolute or relative to the config.
+    """
+    folder = Path.cwd() if isinstance(config, Config) else Path(config).absolute().parent
+    suite = config if isinstance(config, Config) else load_config(config)
+    if model:
+        suite = with_models(suite, [model], folder)
+    preflight(suite)
+    with logging_to_prefect():
+        standings = score_and_publish(suite, strict=True)
+    if any(standing.error for standing in standings):
+        raise CheckpointsFailedError(standings)
+    return standings
+
+
+def score_and_publish(config: Config, *, strict: bool) -> list[Standing]:
+    """Score the suite, with its progress and results as artifacts of the current flow run."""
+    progress = create_progress_artifact(0, description="Checkpoints")
+
+    def show(done: int, total: int) -> None:
+        if 100 * done // total != 100 * (done - 1) // total:
+            update_progress_artifact(progress, 100 * done / total)  # type: ignore[arg-type]
+
+    standings = score_suite(config, strict=strict, on_checkpoint=show)
+    evaluations = [standing.evaluation for standing in standings if standing.evaluation]
+    for table in result_tables(config.store, evaluations):
+        create_table_artifact(table.as_text(), description=table.title)
+    return standings

@@ -1,0 +1,151 @@
+"""Find the checkpoints that a config names, with their series, steps and readiness."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pplflow.config.errors import InputError
+from pplflow.config.loading import is_pattern, matches_of
+from pplflow.config.suite import Config, SeriesConfig
+from pplflow.scoring.sources import is_complete
+
+TRAINER_STATE = "trainer_state.json"
+_STEP_FOLDER = re.compile(
+    r"(?:(?:.*[-_=.])?(?:checkpoint|ckpt|step|iter|iteration)[-_=]?)?(\d+)", re.IGNORECASE
+)
+_MOVING_FOLDERS = {"latest", "last", "best", "final"}
+_CONFIGS = ("config.json", "adapter_config.json")
+# A folder that nothing has touched for this long is no longer being written.
+_SETTLED_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Candidate:
+    location: str  # an absolute folder, or a Hub name
+    name: str
+    series: str
+    series_origin: str
+    series_is_named: bool
+    tokenizer: str | None
+    is_lone: bool  # asked for by name, rather than found as part of a training run
+    step: int | None = None
+
+
+def discover(config: Config) -> list[Candidate]:
+    """Checkpoints with no step come first, in the order given; then the highest steps."""
+    if not config.series:
+        raise InputError("no model to score: give --model, or `series` in a config")
+    found: dict[tuple[str, str], Candidate] = {}
+    origins: dict[str, str] = {}
+    for series in config.series:
+        for candidate in _candidates(series):
+            twin = found.setdefault((candidate.series, candidate.name), candidate)
+            origin = origins.setdefault(candidate.series, candidate.series_origin)
+            if twin.location != candidate.location or (
+                origin != candidate.series_origin and not candidate.series_is_named
+            ):
+                raise InputError(
+                    f"{origin} and {candidate.series_origin} would both be the series "
+                    f"'{candidate.series}': give each its own name under `series` in a config"
+                )
+    return sorted(found.values(), key=lambda c: (c.step is not None, -(c.step or 0)))
+
+
+def reason_to_wait(candidate: Candidate) -> str | None:
+    """Why a training run's folder cannot be scored yet. Trainer writes its state file last."""
+    if candidate.is_lone:
+        return None
+    folder = Path(candidate.location)
+    try:
+        touched = max(path.stat().st_mtime for path in [folder, *folder.iterdir()])
+    except FileNotFoundError:
+        return "it is being deleted"
+    if time.time() - touched > _SETTLED_SECONDS:
+        return None
+    if _trainer_state(folder) is not None:
+        # Rotation deletes files in any order. Weights that are all there but unreadable are broken.
+        has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*model*.bin"))
+        return None if has_weights and _has_config(folder) else "it is being deleted"
+    by_trainer = (folder / "training_args.bin").exists() or any(
+        folder.parent.glob(f"*/{TRAINER_STATE}")
+    )
+    if (by_trainer and candidate.step is not None) or not is_complete(folder):
+        return "it is still being written"
+    return None
+
+
+def training_log(candidate: Candidate) -> list[tuple[int, str, float]]:
+    """Every number that Trainer logged up to this checkpoint, as (step, name, value)."""
+    state = _trainer_state(Path(candidate.location)) or {}
+    return [
+        (entry["step"], name, float(value))
+        for entry in state.get("log_history") or []
+        if isinstance(entry, dict) and isinstance(entry.get("step"), int)
+        for name, value in entry.items()
+        if name != "step" and isinstance(value, int | float)
+    ]
+
+
+def _candidates(series: SeriesConfig) -> Iterator[Candidate]:
+    for location in series.checkpoints:
+        if not is_pattern(location):
+            yield _candidate(location, series, matched=False)
+            continue
+        # A link such as `latest` is not a second checkpoint beside its target.
+        folders = sorted(map(Path, matches_of(location)), key=Path.is_symlink, reverse=True)
+        distinct = {
+            folder.resolve(): folder
+            for folder in folders
+            if _STEP_FOLDER.fullmatch(folder.name) or _has_config(folder)
+        }
+        if not distinct:
+            raise InputError(f"no checkpoint folder matches {location}")
+        for folder in sorted(distinct.values()):
+            yield _candidate(str(folder), series, matched=True)
+
+
+def _candidate(location: str, series: SeriesConfig, *, matched: bool) -> Candidate:
+    path = Path(location)
+    step, in_run = None, False
+    if path.is_absolute():
+        numbered = _STEP_FOLDER.fullmatch(path.name)
+        in_run = bool(numbered) or path.name in _MOVING_FOLDERS
+        step = (_trainer_state(path) or {}).get("global_step")
+        if not isinstance(step, int):
+            step = int(numbered[1]) if numbered else None
+        origin = path.parent if in_run else path
+        series_name, series_origin = series.name or origin.name, str(origin.resolve())
+        name = f"{series_name}/{path.name}" if in_run or series.name else path.name
+        if name == f"{path.name}/{path.name}" and not in_run:
+            name = path.name
+    else:
+        series_origin, _, revision = location.partition("@")
+        series_name, name = series.name or series_origin, location
+        if numbered := re.fullmatch(r"step[-_]?(\d+)(-.*)?", revision):
+            step = int(numbered[1])
+    return Candidate(
+        location=location,
+        name=name,
+        series=series_name,
+        series_origin=series_origin,
+        series_is_named=series.name is not None,
+        tokenizer=series.tokenizer,
+        is_lone=not (matched or (in_run and path.is_dir())),
+        step=step,
+    )
+
+
+def _has_config(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _CONFIGS)
+
+
+def _trainer_state(folder: Path) -> dict[str, Any] | None:
+    try:
+        state = json.loads((folder / TRAINER_STATE).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return state if isinstance(state, dict) else None

@@ -1,0 +1,126 @@
+"""A corpus into document shards, and those into token shards."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
+from importlib.metadata import version
+from typing import Any
+
+from pplflow.config.choices import Kind
+from pplflow.config.corpus import CorpusConfig
+from pplflow.config.suite import ScoringConfig
+from pplflow.corpora.reader import read_corpus, source_signature
+from pplflow.corpora.shards import cut_shards
+from pplflow.scoring.protocols import joins_corpus
+from pplflow.storage.commits import TokenShard
+from pplflow.storage.keys import key_of
+from pplflow.storage.layout import table_file
+from pplflow.storage.shards import DocumentShard, write_documents
+from pplflow.storage.store import Store
+from pplflow.tasks.host import TokenizerSpec, tokenize_shards
+from pplflow.tasks.workers import Workers
+
+_SHARDS_PER_CALL = 64
+
+
+@dataclass(frozen=True)
+class ShardedCorpus:
+    name: str
+    kind: Kind
+    fields: dict[str, str]
+    empty: int
+    shards: list[DocumentShard]
+
+    @cached_property
+    def figures(self) -> str:
+        return key_of(self.name, [shard.figures for shard in self.shards])
+
+    @cached_property
+    def labels(self) -> str:
+        return key_of(self.name, self.empty, [shard.labels for shard in self.shards])
+
+    def describe(self) -> str:
+        documents = sum(shard.documents for shard in self.shards)
+        fields = ", ".join(f"{role} from '{field}'" for role, field in self.fields.items())
+        notes = [fields, self.empty and f"{self.empty:,} empty skipped"]
+        return "; ".join(filter(None, [f"{self.name}: {documents:,} documents", *notes]))  # type: ignore[arg-type]
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in ("pplflow", "torch", "transformers", "tokenizers")}
+
+
+def shard_corpus(store: Store, config: CorpusConfig, scoring: ScoringConfig) -> ShardedCorpus:
+    """Read the corpus, unless its files are as they were and the store still has its shards."""
+    joined = joins_corpus(scoring.protocol)
+    signature = source_signature(config)
+    memo = key_of(
+        "corpus", config.model_dump(), signature, scoring.sample, joined, library_versions()
+    )
+    if signature and (known := _recall_corpus(store, memo)):
+        return known
+    corpus = read_corpus(config, sample=scoring.sample, joined=joined)
+    shards = [write_documents(store, corpus.kind, shard) for shard in cut_shards(corpus.documents)]
+    sharded = ShardedCorpus(config.label, corpus.kind, corpus.fields, corpus.empty, shards)
+    if signature and signature == source_signature(config):
+        store.note(memo, asdict(sharded))
+    return sharded
+
+
+def tokenize_corpus(
+    store: Store, workers: Workers, corpus: ShardedCorpus, spec: TokenizerSpec, encoding: str
+) -> list[TokenShard]:
+    keys = [(shard.texts, _token_key(shard, encoding)) for shard in corpus.shards]
+    batches = [keys[at : at + _SHARDS_PER_CALL] for at in range(0, len(keys), _SHARDS_PER_CALL)]
+    with ThreadPoolExecutor(workers.width) as threads:
+        results = threads.map(
+            lambda batch: workers.call(tokenize_shards, store, spec, corpus.kind, batch), batches
+        )
+        parts = [counts for batch in results for counts in batch]
+    store.note(key_of("parts", corpus.figures, encoding), parts)
+    return _token_shards(corpus, encoding, parts)
+
+
+def recall_token_shards(
+    store: Store, corpus: ShardedCorpus, encoding: str
+) -> list[TokenShard] | None:
+    """The corpus's token shards, if the store has them all."""
+    parts = store.recall(key_of("parts", corpus.figures, encoding))
+    keys = [_token_key(shard, encoding) for shard in corpus.shards]
+    if parts is None or not _has_all(store, "tokens", keys):
+        return None
+    return _token_shards(corpus, encoding, parts)
+
+
+def _recall_corpus(store: Store, memo: str) -> ShardedCorpus | None:
+    known: dict[str, Any] | None = store.recall(memo)
+    if known is None:
+        return None
+    shards = [DocumentShard(**shard) for shard in known.pop("shards")]
+    for table in ("texts", "labels"):
+        if not _has_all(store, table, [getattr(shard, table) for shard in shards]):
+            return None
+    return ShardedCorpus(**known, shards=shards)
+
+
+def _token_key(shard: DocumentShard, encoding: str) -> str:
+    return key_of(shard.texts, encoding)
+
+
+def _token_shards(corpus: ShardedCorpus, encoding: str, parts: list[list[int]]) -> list[TokenShard]:
+    return [
+        TokenShard(
+            corpus.name,
+            corpus.kind,
+            encoding,
+            shard.labels,
+            _token_key(shard, encoding),
+            (*counts,),
+        )
+        for shard, counts in zip(corpus.shards, parts, strict=True)
+    ]
+
+
+def _has_all(store: Store, table: str, keys: list[str]) -> bool:
+    return store.files_in(table).issuperset(table_file(table, key) for key in keys)

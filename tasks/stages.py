@@ -1,0 +1,62 @@
+"""The Prefect tasks. They pass references, and the store alone says what is done."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from pplflow.config.corpus import CorpusConfig
+from pplflow.config.suite import ScoringConfig
+from pplflow.storage.commits import TokenShard, commit, write_sums
+from pplflow.storage.layout import table_file
+from pplflow.storage.store import Store
+from pplflow.tasks import host, ingest
+from pplflow.tasks.host import ScoreJob
+from pplflow.tasks.ingest import ShardedCorpus
+from pplflow.tasks.planning import Plan, Planner
+from pplflow.tasks.workers import Progress, Workers
+
+stage = partial(task, cache_policy=NO_CACHE, persist_result=False)
+
+
+@stage(task_run_name="read {corpus.label}")
+def read_corpus(store: Store, corpus: CorpusConfig, scoring: ScoringConfig) -> ShardedCorpus:
+    return ingest.shard_corpus(store, corpus, scoring)
+
+
+@stage(task_run_name="tokenize {corpus.name}")
+def tokenize_corpus(planner: Planner, plan: Plan, corpus: ShardedCorpus) -> list[TokenShard]:
+    encoding = plan.encodings[corpus.kind]
+    return ingest.tokenize_corpus(planner.store, planner.workers, corpus, plan.tokenizer, encoding)
+
+
+@stage(task_run_name="score {title}")
+def score_shard(workers: Workers, job: ScoreJob, title: str, on_progress: Progress) -> int:
+    return workers.call(host.score_shard, job, on_progress=on_progress)
+
+
+@stage(task_run_name="commit {plan.evaluation.checkpoint}")
+def commit_evaluation(
+    planner: Planner,
+    plan: Plan,
+    shards: Sequence[TokenShard],
+    new_tokens: int,
+    started_at: datetime,
+) -> list[str]:
+    """Commit, and return what the user should be warned of."""
+    store, evaluation = planner.store, plan.evaluation
+    if not store.exists(vocabulary := table_file("vocabularies", evaluation.tokenizer)):
+        planner.workers.call(host.write_vocabulary, store, plan.tokenizer, vocabulary)
+    totals = write_sums(store, evaluation, plan.model.protocol, shards)
+    commit(
+        planner.history,
+        evaluation,
+        totals,
+        versions=json.dumps(ingest.library_versions()),
+        new_tokens=new_tokens,
+        started_at=started_at,
+    )
+    return totals.warnings()
