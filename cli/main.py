@@ -8,7 +8,9 @@ from typing import Annotated
 
 import typer
 
+from pplflow.cli.ngram import ngram
 from pplflow.cli.run import run
+from pplflow.cli.score import score
 from pplflow.cli.sql import sql
 from pplflow.cli.terminal import visible
 from pplflow.config.errors import PplflowError
@@ -19,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, sql):
+for command in (run, sql, score, ngram):
     app.command()(command)
 
 log = logging.getLogger("pplflow")

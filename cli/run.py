@@ -1,6 +1,5 @@
 """`pplflow run`."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,14 +7,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from pplflow.cli.options import StoreOption
+from pplflow.cli.options import (
+    CorpusOption,
+    EncodingOption,
+    StoreOption,
+    TextFieldOption,
+    UnitOption,
+)
 from pplflow.cli.tables import print_table
 from pplflow.config.choices import DTypeName, ProtocolName
 
 if TYPE_CHECKING:
     from pplflow.tasks.survey import Standing
-
-log = logging.getLogger(__name__)
 
 
 def run(
@@ -24,20 +27,16 @@ def run(
     model: Annotated[
         list[str] | None, Option(help="A Hub name, a folder or a quoted glob. Repeats.")
     ] = None,
-    corpus: Annotated[
-        list[str] | None, Option(help="A file, a folder, a URL or a quoted glob. Repeats.")
-    ] = None,
+    corpus: CorpusOption = None,
     store: StoreOption = None,
     series: Annotated[str | None, Option(help="Name the series of these models.")] = None,
     suite: Annotated[str | None, Option(help="Name the suite of these corpora.")] = None,
     tokenizer: Annotated[str | None, Option(help="Use this one, not each model's own.")] = None,
-    text_field: Annotated[str | None, Option(help="The field that holds the text.")] = None,
+    text_field: TextFieldOption = None,
     language_field: Annotated[str | None, Option(help="The field of the language.")] = None,
     domain_field: Annotated[str | None, Option(help="The field of the domain.")] = None,
-    unit: Annotated[
-        str | None, Option(help="A document of a text file: file, line or paragraph.")
-    ] = None,
-    encoding: Annotated[str | None, Option(help="Of the corpus files. Default: utf-8.")] = None,
+    unit: UnitOption = None,
+    encoding: EncodingOption = None,
     protocol: Annotated[ProtocolName | None, Option(help="Default: sliding.")] = None,
     window: Annotated[int | None, Option(help="Default: the model's limit, up to 2048.")] = None,
     stride: Annotated[int | None, Option(help="Default: half the window.")] = None,
