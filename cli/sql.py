@@ -2,6 +2,7 @@
 
 import logging
 from itertools import chain
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -9,6 +10,7 @@ import typer
 from pplflow.cli import tables
 from pplflow.cli.options import StoreOption
 from pplflow.config.errors import InputError, PplflowError
+from pplflow.config.locations import default_store, is_url
 
 _MAX_TABLE_ROWS = 10_000
 log = logging.getLogger(__name__)
@@ -25,9 +27,13 @@ def sql(
     import duckdb
 
     from pplflow.storage.connection import connect
+    from pplflow.storage.layout import MARKER, absolute_location
 
+    location = absolute_location(store or default_store())
     try:
-        result = connect(store).execute(query)
+        result = connect(location).execute(query)
+        if not is_url(location) and not Path(location, MARKER).exists():
+            log.warning("there is no store at %s yet", location)
         columns = [column[0] for column in result.description or ()]
         if format_ == "table":
             tables.print_table(columns, result.fetchmany(_MAX_TABLE_ROWS))

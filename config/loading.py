@@ -40,11 +40,9 @@ def load_config(file: str | os.PathLike[str] | None, flags: Flags | None = None)
     store_folder = folder if "store" in settings and not flags.store else here
     if flags.corpora:
         settings["corpora"] = [{"path": path} for path in flags.corpora]
-    if "corpora" not in settings:
-        raise InputError("no corpus to score on: give --corpus, or `corpora` in a config")
     settings |= _given({"store": flags.store, "name": flags.suite})
     settings["scoring"] = _updated(settings.get("scoring") or {}, flags.scoring_settings)
-    if isinstance(settings["corpora"], list):
+    if isinstance(settings.get("corpora"), list):
         settings["corpora"] = [_updated(c, flags.corpus_settings) for c in settings["corpora"]]
     try:
         config = Config.model_validate(settings)
@@ -131,6 +129,8 @@ def _explain(error: ValidationError) -> str:
     where = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         return f"unknown key '{where}'"
+    if problem["type"] == "missing" and where == "corpora":
+        return "no corpus: give --corpus, or `corpora` in a config"
     return f"{where}: {problem['msg'].removeprefix('Value error, ')}"
 
 
