@@ -1,6 +1,7 @@
 """Conversations through the model's chat template: only the assistant's turns are scored."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
@@ -21,6 +22,7 @@ Turn = tuple[int, int]  # where an assistant's turn starts and ends in the rende
 
 # Some templates print today's date, which would change the losses from one night to the next.
 _TODAY = datetime(2024, 7, 26)
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 _MARK = "\x1a\ue000\x1a"
 _PLACEHOLDER = {"role": "assistant", "content": _MARK}
@@ -127,8 +129,11 @@ def _render(
     tokenizer: PreTrainedTokenizerBase, tools: list[Any] | None, messages: list[Message]
 ) -> bytes:
     try:
+        template = _DATE_CALL.sub(
+            lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template(tools=tools)
+        )
         text = tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=False, strftime_now=_TODAY.strftime
+            messages, tools=tools, chat_template=template, tokenize=False
         )
         return str(text).encode()
     except Exception as error:  # a template is a program, and may raise anything

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 
 from pplflow.config.errors import InputError, PplflowError
 from pplflow.scoring import folders
@@ -20,6 +20,8 @@ def look_up(name: str) -> list[str] | Path:
     repository, revision = _split(name)
     try:
         info = HfApi().model_info(repository, revision=revision, timeout=_LOOKUP_TIMEOUT_SECONDS)
+    except HFValidationError:
+        raise InputError(f"There is no model folder {name!r}. Check the path.") from None
     except Exception as error:  # the HTTP client, and so its errors, differ between versions
         if cached := _cached(name):
             return cached

@@ -14,10 +14,12 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from pplflow.config.errors import InputError
 from pplflow.scoring.loading import first_line, silenced
+from pplflow.scoring.seams import ids_in_parts
 from pplflow.scoring.sources import Source, tokenizer_folder
 from pplflow.scoring.vocabulary import token_bytes
 
 _PROBE = "The 12 naïve cafés,\n\n  Привет 世界 🙂"
+_LONG_TEXT = 1 << 18  # characters
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
@@ -58,6 +60,8 @@ class TextTokenizer:
         definition = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
         self._backend = cache(partial(_backend, definition))
         self.pieces = token_bytes(tokenizer)
+        # Joining strings is quicker than joining bytes, and takes a tenth of the memory.
+        self._letters = [piece.decode("latin-1") for piece in self.pieces]
         self.eos: int | None = tokenizer.eos_token_id
         self.bos: int | None = tokenizer.bos_token_id
         self.start = tuple(token for token in (self.bos, self.eos) if token is not None)[:1]
@@ -90,17 +94,16 @@ class TextTokenizer:
                 )
                 for text in texts
             ]
-        try:
-            encodings = backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        except TypeError:
-            raise InputError(
-                "A text is not a string of valid Unicode. Look for a null or a lone surrogate."
-            ) from None
-        return [encoding.ids for encoding in encodings]
+        tokenize = partial(_tokenize, backend)
+        short = iter(tokenize([text for text in texts if len(text) < _LONG_TEXT]))
+        return [
+            next(short) if len(text) < _LONG_TEXT else ids_in_parts(text, tokenize)
+            for text in texts
+        ]
 
     def spell(self, ids: Sequence[int]) -> bytes:
-        pieces = self.pieces
-        return b"".join([pieces[index] for index in ids])
+        letters = self._letters
+        return "".join([letters[index] for index in ids]).encode("latin-1")
 
     def alters(self, source: bytes, ids: list[int]) -> bool:
         """Whether the ids stand for anything but the source, apart from a space put in front."""
@@ -142,6 +145,16 @@ class TextTokenizer:
         framed = backend.encode(_PROBE).ids if backend else self.original.encode(_PROBE)
         at = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
         return tuple(framed[:at]), tuple(framed[at + len(bare) :])
+
+
+def _tokenize(backend: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    try:
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+    except TypeError:
+        raise InputError(
+            "A text is not valid Unicode: it holds a lone surrogate. Decode it again as UTF-8."
+        ) from None
+    return [encoding.ids for encoding in encodings]
 
 
 def _backend(definition: str | None, parse_specials: bool) -> Tokenizer | None:
