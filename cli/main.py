@@ -11,6 +11,7 @@ import typer
 from pplflow.cli.ngram import ngram
 from pplflow.cli.run import run
 from pplflow.cli.score import score
+from pplflow.cli.serve import serve
 from pplflow.cli.sql import sql
 from pplflow.cli.terminal import visible
 from pplflow.config.errors import PplflowError
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, sql, score, ngram):
+for command in (run, sql, score, ngram, serve):
     app.command()(command)
 
 log = logging.getLogger("pplflow")

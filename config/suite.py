@@ -1,9 +1,12 @@
 """A suite: what to score, on which text, how, and when. Flags and YAML both fill this model."""
 
 from collections import Counter
+from datetime import datetime
 from typing import Annotated, Self
 from urllib.parse import urlsplit
+from zoneinfo import available_timezones
 
+from cronsim import CronSim, CronSimError
 from pydantic import (
     BeforeValidator,
     Field,
@@ -15,6 +18,7 @@ from pydantic import (
 )
 
 from pplflow.config.base import Settings
+from pplflow.config.check import CheckConfig
 from pplflow.config.choices import DTypeName, ProtocolName
 from pplflow.config.corpus import CorpusConfig
 from pplflow.config.locations import default_store, is_url
@@ -59,6 +63,28 @@ class ScheduleConfig(Settings):
     cron: Name = "0 2 * * *"
     timezone: Name = "UTC"
 
+    @field_validator("cron")
+    @classmethod
+    def _is_cron(cls, cron: str) -> str:
+        if cron not in ("@hourly", "@daily", "@weekly", "@monthly"):
+            fields = cron.split()
+            try:
+                # Prefect takes seconds as a sixth field, and cronsim as the first.
+                CronSim(" ".join(fields[5:] + fields[:5]), datetime.now())
+            except CronSimError as error:
+                raise ValueError(
+                    f"{cron!r} is no cron schedule ({str(error).lower()}): "
+                    "give minute, hour, day, month and weekday, as in '0 2 * * *'"
+                ) from None
+        return cron
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_time_zone(cls, timezone: str) -> str:
+        if timezone not in available_timezones():
+            raise ValueError(f"unknown time zone {timezone!r}: give a name such as Europe/Berlin")
+        return timezone
+
 
 class Config(Settings):
     name: Name | None = None
@@ -67,6 +93,8 @@ class Config(Settings):
     series: list[SeriesConfig] = Field(default_factory=list)
     scoring: ScoringConfig = ScoringConfig()
     schedule: ScheduleConfig = ScheduleConfig()
+    report: Name | None = None  # where the nightly flow writes it
+    check: CheckConfig = CheckConfig()
 
     @property
     def suite(self) -> str:

@@ -3,17 +3,14 @@
 from pathlib import Path
 
 from prefect import flow
-from prefect.artifacts import (
-    create_progress_artifact,
-    create_table_artifact,
-    update_progress_artifact,
-)
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from pplflow.analysis.results import result_tables
+from pplflow.config.errors import PplflowError
 from pplflow.config.loading import load_config, with_models
 from pplflow.config.suite import Config
+from pplflow.flows.display import plain_name, progress_bar, publish_table
 from pplflow.flows.pipeline import logging_to_prefect, score_suite
 from pplflow.tasks.planning import preflight
 from pplflow.tasks.survey import CheckpointsFailedError, Standing
@@ -23,9 +20,9 @@ TASK_THREADS = 1024
 
 
 def _run_name() -> str:
-    config, model = flow_run.parameters["config"], flow_run.parameters["model"]
+    config, model = flow_run.parameters["config"], flow_run.parameters.get("model")
     suite = config.suite if isinstance(config, Config) else Path(config).stem
-    return f"{model} on {suite}" if model else suite
+    return plain_name(f"{model} on {suite}" if model else suite)
 
 
 @flow(
@@ -50,19 +47,15 @@ def evaluate(config: str | Path | Config, model: str | None = None) -> list[Stan
         standings = score_and_publish(suite, strict=True)
     if any(standing.error for standing in standings):
         raise CheckpointsFailedError(standings)
+    if model and not any(standing.evaluation for standing in standings):
+        raise PplflowError(f"{model} was not scored: {standings[0].waiting}")
     return standings
 
 
 def score_and_publish(config: Config, *, strict: bool) -> list[Standing]:
     """Score the suite, with its progress and results as artifacts of the current flow run."""
-    progress = create_progress_artifact(0, description="Checkpoints")
-
-    def show(done: int, total: int) -> None:
-        if 100 * done // total != 100 * (done - 1) // total:
-            update_progress_artifact(progress, 100 * done / total)  # type: ignore[arg-type]
-
-    standings = score_suite(config, strict=strict, on_checkpoint=show)
+    standings = score_suite(config, strict=strict, on_checkpoint=progress_bar("Checkpoints"))
     evaluations = [standing.evaluation for standing in standings if standing.evaluation]
     for table in result_tables(config.store, evaluations):
-        create_table_artifact(table.as_text(), description=table.title)
+        publish_table(table.title, table.as_text())
     return standings

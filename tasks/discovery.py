@@ -3,22 +3,33 @@
 import json
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from pplflow.config.errors import InputError
 from pplflow.config.loading import is_pattern, matches_of
 from pplflow.config.suite import Config, SeriesConfig
-from pplflow.scoring.sources import is_complete
+from pplflow.scoring.folders import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    MODEL_WEIGHTS,
+    VOCABULARIES,
+    is_complete,
+    weight_files,
+)
 
 TRAINER_STATE = "trainer_state.json"
 _STEP_FOLDER = re.compile(
-    r"(?:(?:.*[-_=.])?(?:checkpoint|ckpt|step|iter|iteration)[-_=]?)?(\d+)", re.IGNORECASE
+    r"(?:(?:.*[-_=.])?(?:checkpoint|ckpt|step|iter|iteration)[-_=]?)?(\d{1,18})"
+    r"(?:[-_](?:hf|unsharded))?",
+    re.IGNORECASE,
 )
 _MOVING_FOLDERS = {"latest", "last", "best", "final"}
-_CONFIGS = ("config.json", "adapter_config.json")
 # A folder that nothing has touched for this long is no longer being written.
 _SETTLED_SECONDS = 3600
 
@@ -33,10 +44,11 @@ class Candidate:
     tokenizer: str | None
     is_lone: bool  # asked for by name, rather than found as part of a training run
     step: int | None = None
+    max_age_hours: float | None = None  # of its series' newest checkpoint
 
 
 def discover(config: Config) -> list[Candidate]:
-    """Checkpoints with no step come first, in the order given; then the highest steps."""
+    """Newest first, the series taking turns: one's backlog never delays another's latest."""
     if not config.series:
         raise InputError("no model to score: give --model, or `series` in a config")
     found: dict[tuple[str, str], Candidate] = {}
@@ -52,7 +64,26 @@ def discover(config: Config) -> list[Candidate]:
                     f"{origin} and {candidate.series_origin} would both be the series "
                     f"'{candidate.series}': give each its own name under `series` in a config"
                 )
-    return sorted(found.values(), key=lambda c: (c.step is not None, -(c.step or 0)))
+    by_step = sorted(found.values(), key=lambda c: (c.step is not None, -(c.step or 0)))
+    turns: defaultdict[str, Iterator[int]] = defaultdict(count)
+    return sorted(by_step, key=lambda candidate: next(turns[candidate.series]))
+
+
+def without_empty_globs(config: Config) -> tuple[Config, list[str]]:
+    """The config less its globs that match no checkpoint, and the error that each of them is."""
+    kept, errors = [], []
+    for series in config.series:
+        locations = []
+        for location in series.checkpoints:
+            try:
+                if is_pattern(location):
+                    _matching_folders(location)
+                locations.append(location)
+            except InputError as error:
+                errors.append(str(error))
+        if locations:
+            kept.append(series.model_copy(update={"checkpoints": locations}))
+    return config.model_copy(update={"series": kept}), errors
 
 
 def reason_to_wait(candidate: Candidate) -> str | None:
@@ -61,29 +92,29 @@ def reason_to_wait(candidate: Candidate) -> str | None:
         return None
     folder = Path(candidate.location)
     try:
-        touched = max(path.stat().st_mtime for path in [folder, *folder.iterdir()])
+        touched = max(path.lstat().st_mtime for path in [folder, *folder.iterdir()])
     except FileNotFoundError:
         return "it is being deleted"
     if time.time() - touched > _SETTLED_SECONDS:
         return None
     if _trainer_state(folder) is not None:
         # Rotation deletes files in any order. Weights that are all there but unreadable are broken.
-        has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*model*.bin"))
-        return None if has_weights and _has_config(folder) else "it is being deleted"
+        return "it is being deleted" if _lacks_files(candidate) else None
     by_trainer = (folder / "training_args.bin").exists() or any(
         folder.parent.glob(f"*/{TRAINER_STATE}")
     )
-    if (by_trainer and candidate.step is not None) or not is_complete(folder):
+    awaits_state = by_trainer and candidate.step is not None
+    if awaits_state or not is_complete(folder) or _lacks_files(candidate):
         return "it is still being written"
     return None
 
 
 def training_log(candidate: Candidate) -> list[tuple[int, str, float]]:
     """Every number that Trainer logged up to this checkpoint, as (step, name, value)."""
-    state = _trainer_state(Path(candidate.location)) or {}
+    entries = (_trainer_state(Path(candidate.location)) or {}).get("log_history")
     return [
         (entry["step"], name, float(value))
-        for entry in state.get("log_history") or []
+        for entry in (entries if isinstance(entries, list) else [])
         if isinstance(entry, dict) and isinstance(entry.get("step"), int)
         for name, value in entry.items()
         if name != "step" and isinstance(value, int | float)
@@ -92,20 +123,24 @@ def training_log(candidate: Candidate) -> list[tuple[int, str, float]]:
 
 def _candidates(series: SeriesConfig) -> Iterator[Candidate]:
     for location in series.checkpoints:
-        if not is_pattern(location):
+        if is_pattern(location):
+            for folder in _matching_folders(location):
+                yield _candidate(str(folder), series, matched=True)
+        else:
             yield _candidate(location, series, matched=False)
-            continue
-        # A link such as `latest` is not a second checkpoint beside its target.
-        folders = sorted(map(Path, matches_of(location)), key=Path.is_symlink, reverse=True)
-        distinct = {
-            folder.resolve(): folder
-            for folder in folders
-            if _STEP_FOLDER.fullmatch(folder.name) or _has_config(folder)
-        }
-        if not distinct:
-            raise InputError(f"no checkpoint folder matches {location}")
-        for folder in sorted(distinct.values()):
-            yield _candidate(str(folder), series, matched=True)
+
+
+def _matching_folders(pattern: str) -> list[Path]:
+    # A link such as `latest` is not a second checkpoint beside its target.
+    folders = sorted(map(Path, matches_of(pattern)), key=Path.is_symlink, reverse=True)
+    distinct = {
+        folder.resolve(): folder
+        for folder in folders
+        if _STEP_FOLDER.fullmatch(folder.name) or _has_config(folder)
+    }
+    if not distinct:
+        raise InputError(f"no checkpoint folder matches {pattern}: check the path")
+    return sorted(distinct.values())
 
 
 def _candidate(location: str, series: SeriesConfig, *, matched: bool) -> Candidate:
@@ -136,11 +171,31 @@ def _candidate(location: str, series: SeriesConfig, *, matched: bool) -> Candida
         tokenizer=series.tokenizer,
         is_lone=not (matched or (in_run and path.is_dir())),
         step=step,
+        max_age_hours=series.max_age_hours,
     )
 
 
+def _lacks_files(candidate: Candidate) -> bool:
+    """Whether its config or any weights are missing, or a tokenizer that its neighbours have."""
+    folder = Path(candidate.location)
+    try:
+        weights = weight_files(folder, ADAPTER_WEIGHTS + MODEL_WEIGHTS)
+    except InputError:  # an index that is there, but unreadable
+        return False
+    if not (weights and all(map(Path.exists, weights)) and _has_config(folder)):
+        return True
+    if candidate.tokenizer or candidate.step is None or _has_vocabulary(folder):
+        return False
+    neighbours = (path for path in folder.parent.iterdir() if _STEP_FOLDER.fullmatch(path.name))
+    return any(map(_has_vocabulary, neighbours))
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in VOCABULARIES)
+
+
 def _has_config(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _CONFIGS)
+    return any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG))
 
 
 def _trainer_state(folder: Path) -> dict[str, Any] | None:

@@ -1,0 +1,53 @@
+"""What a flow run shows in Prefect's UI. The store holds the results, so none of it is vital."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+from prefect.artifacts import (
+    create_progress_artifact,
+    create_table_artifact,
+    update_progress_artifact,
+)
+
+log = logging.getLogger(__name__)
+
+
+def plain_name(name: str) -> str:
+    """Prefect's commands print a run's name as Rich markup, control characters and all."""
+    return "".join(c if c.isprintable() and c not in "[]\\" else "_" for c in name)
+
+
+def slug(name: str) -> str:
+    """For a file or a deployment, whose name cannot hold every character that a suite's can."""
+    return re.sub(r"[/%&<>]|\.(?=py$)", "-", plain_name(name))
+
+
+def publish_table(title: str, rows: list[dict[str, Any]], key: str | None = None) -> None:
+    """The UI shows cells as text, but the title as Markdown: keep users' text out of it."""
+    with _despite_outage():
+        create_table_artifact(rows, key=key, description=title)
+
+
+def progress_bar(title: str) -> Callable[[int, int], None]:
+    artifact = None
+    with _despite_outage():
+        artifact = create_progress_artifact(0, description=title)
+
+    def show(done: int, total: int) -> None:
+        if artifact and 100 * done // total != 100 * (done - 1) // total:
+            with _despite_outage():
+                update_progress_artifact(artifact, 100 * done / total)  # type: ignore[arg-type]
+
+    return show
+
+
+@contextmanager
+def _despite_outage() -> Iterator[None]:
+    try:
+        yield
+    except httpx.HTTPError as error:
+        log.warning("Prefect's server did not take an artifact (%s)", type(error).__name__)
