@@ -54,6 +54,7 @@ def options(
 def main() -> None:
     log.addHandler(_Messages())
     log.propagate = False
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # A scheduler's SIGTERM cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -1,6 +1,8 @@
 """A corpus into document shards, and those into token shards."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from importlib.metadata import version
@@ -9,7 +11,7 @@ from typing import Any
 from pplflow.config.choices import Kind
 from pplflow.config.corpus import CorpusConfig
 from pplflow.config.suite import ScoringConfig
-from pplflow.corpora.reader import read_corpus, source_signature
+from pplflow.corpora.reader import Corpus, read_corpus, source_signature
 from pplflow.corpora.shards import cut_shards
 from pplflow.scoring.protocols import joins_corpus
 from pplflow.storage.commits import TokenShard
@@ -20,7 +22,8 @@ from pplflow.storage.store import Store
 from pplflow.tasks.host import TokenizerSpec, tokenize_shards
 from pplflow.tasks.workers import Workers
 
-_SHARDS_PER_CALL = 64
+_SHARDS_PER_CALL = 128
+_SHARDS_IN_WRITING = 4
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,9 @@ class ShardedCorpus:
     def describe(self) -> str:
         documents = sum(shard.documents for shard in self.shards)
         fields = ", ".join(f"{role} from '{field}'" for role, field in self.fields.items())
-        notes = [fields, self.empty and f"{self.empty:,} empty skipped"]
-        return "; ".join(filter(None, [f"{self.name}: {documents:,} documents", *notes]))  # type: ignore[arg-type]
+        skipped = f", {self.empty:,} empty ones skipped" if self.empty else ""
+        noun = "document" if documents == 1 else "documents"
+        return f"{self.name}: {documents:,} {noun}{skipped}; {fields}"
 
 
 @cache
@@ -61,7 +65,7 @@ def shard_corpus(store: Store, config: CorpusConfig, scoring: ScoringConfig) -> 
     if signature and (known := _recall_corpus(store, memo)):
         return known
     corpus = read_corpus(config, sample=scoring.sample, joined=joined)
-    shards = [write_documents(store, corpus.kind, shard) for shard in cut_shards(corpus.documents)]
+    shards = list(_written(store, corpus))
     sharded = ShardedCorpus(config.label, corpus.kind, corpus.fields, corpus.empty, shards)
     if signature and signature == source_signature(config):
         store.note(memo, asdict(sharded))
@@ -91,6 +95,17 @@ def recall_token_shards(
     if parts is None or not _has_all(store, "tokens", keys):
         return None
     return _token_shards(corpus, encoding, parts)
+
+
+def _written(store: Store, corpus: Corpus) -> Iterator[DocumentShard]:
+    """Compress and sync a few shards in the background while the next are read."""
+    with ThreadPoolExecutor(_SHARDS_IN_WRITING) as threads:
+        writing: deque[Future[DocumentShard]] = deque()
+        for documents in cut_shards(corpus.documents):
+            writing.append(threads.submit(write_documents, store, corpus.kind, documents))
+            if len(writing) > _SHARDS_IN_WRITING:
+                yield writing.popleft().result()
+        yield from (future.result() for future in writing)
 
 
 def _recall_corpus(store: Store, memo: str) -> ShardedCorpus | None:
