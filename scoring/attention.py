@@ -22,7 +22,7 @@ from pplflow.scoring.overrides import UnsupportedError, attention_named
 
 _NAME = "pplflow"
 # Arguments that do not change the result. The span comes from the mask, as it does in eager.
-_IGNORED = {"dropout", "position_ids", "cache_position", "sliding_window", "use_cache"}
+_IGNORED = {"dropout", "position_ids", "cache_position", "sliding_window", "logits_to_keep"}
 _MOST_KEPT_MASK_CELLS = 2**25
 
 
@@ -50,14 +50,13 @@ class Packing:
     """What the layers share during one forward pass."""
 
     batch: Batch
-    window: int
     layers_seen: int = 0
     _blocks: dict[tuple[int | None, torch.device], list[_Block]] = field(default_factory=dict)
     _ragged: dict[torch.device, _Ragged] = field(default_factory=dict)
 
     def blocks(self, span: int | None, query: Tensor) -> Iterable[_Block]:
         blocks = _cut_into_blocks(self.batch, span, query)
-        if len(self.batch.ids) * max(map(len, self.batch.paths)) > _MOST_KEPT_MASK_CELLS:
+        if len(self.batch.ids) * self.batch.longest > _MOST_KEPT_MASK_CELLS:
             return blocks  # very long windows: each layer makes its masks, one at a time
         if (span, query.device) not in self._blocks:
             self._blocks[span, query.device] = list(blocks)
@@ -78,9 +77,9 @@ _packing: ContextVar[Packing] = ContextVar("packing")
 
 
 @contextmanager
-def packed_attention(config: PreTrainedConfig, batch: Batch, window: int) -> Iterator[None]:
+def packed_attention(config: PreTrainedConfig, batch: Batch) -> Iterator[None]:
     """Within this block, a forward pass of the model reads its one row of inputs as `batch`."""
-    packing = Packing(batch, window)
+    packing = Packing(batch)
     token = _packing.set(packing)
     try:
         with attention_named(config, _NAME):
@@ -93,16 +92,17 @@ def packed_attention(config: PreTrainedConfig, batch: Batch, window: int) -> Ite
 
 def _read_mask_rule(
     *, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any
-) -> Visibility:
-    """Check over the whole window that the mask is causal, within a span if there is one."""
-    window = _packing.get().window
-    keys = torch.arange(window)[None]
-    queries = torch.tensor([0, window // 3, window - 1])[:, None]
-    expected = (keys <= queries) & (queries - keys < (local_size or window))
+) -> Visibility | None:
+    """None, unless the mask is causal over the longest window, within a span if it has one."""
+    length = _packing.get().batch.longest
+    keys = torch.arange(length)[None]
+    queries = torch.tensor([0, length // 3, length - 1])[:, None]
+    span = length if local_size is None else min(local_size, length)
     zero = torch.tensor(0)
-    if not torch.equal(mask_function(zero, zero, queries, keys), expected):
-        raise UnsupportedError("its attention mask is neither causal nor a sliding window")
-    return Visibility(local_size if local_size and local_size < window else None)
+    asked = mask_function(zero, zero, queries, keys)
+    if not torch.equal(asked, (keys <= queries) & (queries - keys < span)):
+        return None  # not an error yet: some models build masks that no layer uses
+    return Visibility(span if span < length else None)
 
 
 def _attend(
@@ -123,7 +123,7 @@ def _attend(
         if name not in _IGNORED and setting is not None and not isinstance(setting, bool):
             raise UnsupportedError(f"its attention takes {name!r}")
     if not isinstance(attention_mask, Visibility):
-        raise UnsupportedError("it builds its own attention mask")
+        raise UnsupportedError("its attention mask is neither causal nor a sliding window")
     if not query.shape[2] == key.shape[2] == len(packing.batch.ids):
         raise UnsupportedError("its attention does not have one key and query per token")
     span = attention_mask.span
@@ -201,7 +201,7 @@ def _as_ragged(batch: Batch, device: torch.device) -> _Ragged:
         query_starts=send(np.unique(ends).astype(np.int32), device),
         key_starts=send(np.cumsum([0, *lengths], dtype=np.int32), device),
         keys=_selector(np.concatenate(paths), device),
-        longest=max(lengths),
+        longest=batch.longest,
     )
 
 

@@ -36,6 +36,10 @@ class Batch:
     targets: Indices  # those of all members, one after another
     sources: Indices  # per target: the entry of `scored` that predicts it
 
+    @property
+    def longest(self) -> int:
+        return int(self.positions.max()) + 1
+
 
 def by_prefix(windows: Sequence[Window], members: Iterable[int]) -> list[int]:
     """Order windows so that those which start alike are neighbours."""

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 from pplflow.config.errors import InputError, PplflowError
 from pplflow.scoring.batches import Batch, by_prefix, pack
 from pplflow.scoring.loading import silenced
-from pplflow.scoring.overrides import evaluating
-from pplflow.scoring.passes import Scores, TunedPass, rope_settings
+from pplflow.scoring.overrides import UnsupportedError, evaluating
+from pplflow.scoring.passes import PlainPass, Scores, TunedPass, rope_settings
 from pplflow.scoring.probe import choose_pass
 from pplflow.scoring.sequences import Losses, Window
 
@@ -73,7 +73,7 @@ class Engine:
             if self._lent:
                 self._probe()
             while len(done) < len(windows):
-                for batch, scores in self._until_out_of_memory(windows, set(done), greedy):
+                for batch, scores in self._until_setback(windows, set(done), greedy):
                     done.update(_per_window(windows, batch, scores))
                     if on_progress is not None:
                         on_progress(len(batch.targets))
@@ -82,17 +82,17 @@ class Engine:
     def _probe(self) -> None:
         self._vocabulary = _vocabulary(self._model)
         with silenced():
-            self._pass, reason = choose_pass(
-                self._model, self._window, self._vocabulary, plain=self._plain
-            )
+            self._use(*choose_pass(self._model, self._window, self._vocabulary, plain=self._plain))
+
+    def _use(self, chosen: PlainPass | TunedPass, reason: str | None) -> None:
         if reason is not None and self.fallback_reason is None:
             _log.warning("%s takes the slower plain path: %s.", type(self._model).__name__, reason)
-        self.fallback_reason = reason
+        self._pass, self.fallback_reason = chosen, reason
 
-    def _until_out_of_memory(
+    def _until_setback(
         self, windows: Sequence[Window], done: set[int], greedy: bool
     ) -> Iterator[tuple[Batch, Scores]]:
-        """Score the other windows. If memory runs out, halve the batch size and stop early."""
+        """Score the other windows. On a setback, settle for a slower way and stop early."""
         running = None
         for batch in self._batches(windows, done):
             # A GPU is still at work on the batch before while this one is packed.
@@ -101,6 +101,10 @@ class Engine:
             self._check_ids(batch)
             try:
                 running = batch, self._pass.scores(batch, self._temperature, greedy)
+            except UnsupportedError as error:  # it showed only in a longer window
+                head = self._pass.head if self.path == "tuned" else None
+                self._use(PlainPass(self._model, head), str(error))
+                return
             except (RuntimeError, MemoryError) as error:
                 if not _is_out_of_memory(error):
                     raise
@@ -160,8 +164,7 @@ def _unwrapped(model: PreTrainedModel) -> PreTrainedModel:
 def _vocabulary(model: PreTrainedModel) -> int:
     """How many ids the model can both read and predict."""
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
-    names = ("num_embeddings", "out_features")
-    sizes = [getattr(layer, name) for layer in layers for name in names if hasattr(layer, name)]
+    sizes = [len(layer.weight) for layer in layers if hasattr(layer, "weight")]
     return int(min(sizes) if sizes else model.config.get_text_config().vocab_size)
 
 

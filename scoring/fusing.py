@@ -68,7 +68,7 @@ def _candidates(module: Module) -> Iterator[Callable[[Tensor], Tensor]]:
     name = type(module).__name__
     if "GELU" in name and not any(module.parameters()):
         yield _tanh_gelu
-    elif name.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
+    elif name.endswith("RMSNorm") and {"variance_epsilon", "weight"} <= set(dir(module)):
         yield partial(_rms_norm, module)
 
 
@@ -79,7 +79,10 @@ def _noise(*shape: int) -> Tensor:
 def _same_module(module: Module, stand_in: Callable[[Tensor], Tensor]) -> bool:
     weight = getattr(module, "weight", None)
     try:
-        hidden = 3 * _noise(1, 2, 64 if weight is None else len(weight)) + 1
+        width = 64 if weight is None else len(weight)
+        # Uneven, off centre and of two sizes, to show any grouping, centring, clip or epsilon.
+        hidden = (_noise(1, 2, width) + 1) * torch.linspace(1, 10, width)
+        hidden[0, 0] *= 1e-4
         if weight is not None:
             hidden = hidden.to(weight)
         tolerance = 8 * torch.finfo(hidden.dtype).eps

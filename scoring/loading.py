@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from safetensors import safe_open
+from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
 from transformers.utils import logging as transformers_logging
 
 from pplflow.config.choices import DTypeName
 from pplflow.config.errors import InputError
+from pplflow.scoring.overrides import overridden
 
 # torch.compile and DistributedDataParallel put these into the names of saved tensors.
 _WRAPPER_NAMES = {r"^(?:module\.|_orig_mod\.)+": "", r"\._orig_mod\.": "."}
+_UNADAPTED = (torch.nn.Embedding, torch.nn.Linear)
 
 
 def resolve_device(device: str) -> str:
@@ -50,7 +52,7 @@ def load_model(
     device = resolve_device(device)
     if base is None and (folder / "adapter_config.json").exists():
         raise InputError(f"{folder} is a PEFT adapter, and its base model was not given.")
-    with silenced():
+    with silenced(), overridden(modeling_utils, "safe_open", _open_unmapped):
         with _refusing(base or folder):
             model = _load_weights(base or folder, device, dtype, trust_remote_code)
         if base is not None:
@@ -95,7 +97,7 @@ def _refusing(folder: Path) -> Iterator[None]:
             f"The pickled weights in {folder} are damaged or hold more than tensors, and were "
             "not run: save the model as safetensors."
         ) from error
-    except (OSError, EOFError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+    except Exception as error:  # a damaged file can raise nearly any type
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{folder} needs its own Python code to load: read that code, then opt in with "
@@ -104,6 +106,11 @@ def _refusing(folder: Path) -> Iterator[None]:
         raise InputError(
             f"Cannot load {folder} as a causal language model: {first_line(error)}"
         ) from error
+
+
+def _open_unmapped(*args: Any, **kwargs: Any) -> Any:
+    """Weights left mapped to their file would change when a trainer overwrites it."""
+    return safe_open(*args, **kwargs | {"backend": "pread"})
 
 
 def _load_weights(
@@ -126,6 +133,9 @@ def _load_weights(
     _refuse_tensors(folder, "lacks", report["missing_keys"])
     _refuse_tensors(folder, "has the wrong shape for", (k[0] for k in report["mismatched_keys"]))
     _refuse_tensors(folder, "has no place in its config for", _dropped(model, report))
+    if not any(folder.glob("model*.safetensors")):  # pickles are mapped too
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
     return cast(PreTrainedModel, model)
 
 
@@ -168,11 +178,15 @@ def _apply_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
             "only adapters that change weights, such as LoRA, are supported."
         )
     config.inference_mode = True
-    _fit_added_tokens(model, peft.load_peft_weights(str(folder), device="cpu"))
+    _fit_added_tokens(model, folder, peft.load_peft_weights(str(folder), device="cpu"))
     adapted: Any = peft.PeftModel(model, config)
     report = adapted.load_adapter(str(folder), "default", torch_device="cpu")
     _refuse_tensors(folder, "lacks", report.missing_keys)
-    _refuse_tensors(folder, "has no place in its base model for", report.unexpected_keys)
+    # PEFT saves retrained embeddings twice, and reports the spare copy.
+    unused = [
+        k for k in report.unexpected_keys if not re.search("modules_to_save|token_adapter", k)
+    ]
+    _refuse_tensors(folder, "has no place in its base model for", unused)
     # Merged into 16-bit weights, much of a small update would be rounded away. Merged into an
     # embedding, it would also change an output layer that is tied to it.
     embedding = model.get_input_embeddings()
@@ -182,14 +196,22 @@ def _apply_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
     return cast(PreTrainedModel, adapted.get_base_model())
 
 
-_UNADAPTED = (torch.nn.Embedding, torch.nn.Linear)
-
-
-def _fit_added_tokens(model: PreTrainedModel, saved: dict[str, torch.Tensor]) -> None:
+def _fit_added_tokens(model: PreTrainedModel, folder: Path, saved: dict[str, torch.Tensor]) -> None:
     """Resize the embeddings to those that an adapter trained with added tokens has saved."""
-    embedding = model.get_input_embeddings()
-    name = next(name for name, module in model.named_modules() if module is embedding)
-    for key, tensor in saved.items():
-        if re.search(rf"{re.escape(name)}\.(\w+\.)*(?<!lora_[AB]\.)weight$", key):
-            model.resize_token_embeddings(len(tensor), mean_resizing=False)
-            return
+    names = {module: name for name, module in model.named_modules()}
+
+    def saved_rows(layer: torch.nn.Module) -> int | None:
+        whole = rf"\b{re.escape(names[layer])}\.(?!lora_)(\w+\.)*weight$"
+        return next((len(tensor) for key, tensor in saved.items() if re.search(whole, key)), None)
+
+    embedding: Any = model.get_input_embeddings()
+    head: Any = model.get_output_embeddings()
+    rows = saved_rows(embedding)
+    if rows is None:
+        return
+    if rows > len(head.weight) and head.weight is not embedding.weight and not saved_rows(head):
+        raise InputError(
+            f"The adapter in {folder} adds tokens but lacks their rows of {names[head]}, which "
+            f"would be random: add {names[head]} to its modules_to_save."
+        )
+    model.resize_token_embeddings(rows, mean_resizing=False)

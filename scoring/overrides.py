@@ -20,8 +20,9 @@ def overridden(owner: object, name: str, value: object) -> Iterator[None]:
     try:
         yield
     finally:
-        del attributes[name]
         attributes.update(before)
+        if not before:
+            del attributes[name]
 
 
 @contextmanager

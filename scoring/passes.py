@@ -52,7 +52,6 @@ class TunedPass:
     """Many windows at once, with fused steps and a streamed output layer."""
 
     model: PreTrainedModel
-    window: int
     head: Head
     stand_ins: list[Override]
 
@@ -66,7 +65,7 @@ class TunedPass:
             if mlp is not None and len(batch.scored) < len(batch.ids):
                 narrowed = only_at(send(batch.scored, device), mlp.forward)
                 stack.enter_context(overridden(mlp, "forward", narrowed))
-            stack.enter_context(packed_attention(config, batch, self.window))
+            stack.enter_context(packed_attention(config, batch))
             # Given no mask, transformers would search the positions for sequences of its own.
             mask = torch.ones_like(positions)
             hidden = self.head.inputs(

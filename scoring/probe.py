@@ -141,7 +141,7 @@ def _tuned_pass(model: PreTrainedModel, window: int, head: Head) -> TunedPass:
         raise UnsupportedError("it scales attention by a token's place in the batch")
     if outgrows_dynamic_rope(model, window):
         raise UnsupportedError("its dynamic RoPE depends on the length of each window")
-    return TunedPass(model, max(window, 4), head, find_stand_ins(model))
+    return TunedPass(model, head, find_stand_ins(model))
 
 
 def _explain(error: Exception) -> str:
