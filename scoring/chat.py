@@ -59,7 +59,9 @@ def _encode_chat(
         size += len(said)
         words += len(said.decode(errors="ignore").split())
         altered |= said.strip() not in tokenizer.spell(ids[first:stop])
-        scored[first : _end_of_turn(tokenizer, ids, stop, specials)] = True
+        # A turn that ends inside a special token is closed by that token.
+        last = stop - 1 if boundaries[stop] > end and ids[stop - 1] in specials else stop
+        scored[first : _end_of_turn(tokenizer, ids, last, specials)] = True
     # The template may write BOS, the tokenizer may add it, or both.
     written = next((at for at, index in enumerate(ids) if index != tokenizer.bos), len(ids))
     prefix = tokenizer.start if written else tokenizer.own_bos
@@ -96,6 +98,8 @@ def _render_chat(
 
 def _verbatim_turns(render: Render, messages: list[Message], source: bytes) -> list[Turn] | None:
     """Find all turns with one more rendering, if the template only copies or trims them."""
+    if any(each.get("tool_calls") for each in messages):
+        return None
     marked = [_PLACEHOLDER if each["role"] == "assistant" else each for each in messages]
     answers = [each["content"] for each in messages if each["role"] == "assistant"]
     *leads, tail = render(marked).split(_MARK.encode())
@@ -114,6 +118,10 @@ def _verbatim_turns(render: Render, messages: list[Message], source: bytes) -> l
 
 def _rewritten_turn(render: Render, messages: list[Message], at: int, source: bytes) -> Turn:
     """A turn is what changes when it is swapped for another, be it a tool call or reasoning."""
+    # Where later messages leave this turn as it is, drop them: some templates put a tool's reply
+    # inside the turn that called it, and others refuse a reply whose call was swapped away.
+    if source.startswith(so_far := render(messages[: at + 1])):
+        source, messages = so_far, messages[: at + 1]
     swapped = render([*messages[:at], _PLACEHOLDER, *messages[at + 1 :]])
     lead, mark, tail = swapped.partition(_MARK.encode())
     if not mark:

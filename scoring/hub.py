@@ -72,7 +72,7 @@ def _split(name: str) -> tuple[str, str | None]:
 
 
 def _preferred_weights(listing: list[str]) -> list[str]:
-    formats = [folders.MODEL_WEIGHTS]
+    formats: list[tuple[str, ...]] = [folders.MODEL_WEIGHTS]
     if folders.ADAPTER_CONFIG in listing:
         formats.append(folders.ADAPTER_WEIGHTS)
     return [name for each in formats for name in [name for name in each if name in listing][:1]]

@@ -76,6 +76,19 @@ def test_a_tool_call_is_scored_as_the_template_writes_it():
     assert whole.startswith("find!")
 
 
+def test_a_tool_s_reply_is_not_scored_where_the_template_puts_it_inside_the_turn():
+    inside = (
+        "{% for m in messages if m.role != 'tool' %}<|turn|>{{ m.content }}"
+        "{% if m.tool_calls %}call:{{ m.tool_calls[0].function.name }}<|turn|>"
+        "{% for reply in messages if reply.role == 'tool' %}reply:{{ reply.content }}{% endfor %}"
+        "{% else %}<|end|>{% endif %}{% endfor %}"
+    )
+    messages = [CHAT[1], CALL, {"role": "tool", "content": "west"}, CHAT[2]]
+    _, scored, whole = encode(messages, chat_template=inside)
+    assert "reply:west" in whole
+    assert scored == "call:find<|turn|>In the east.<|end|>"
+
+
 def test_turns_are_found_where_the_template_trims_them():
     messages = [CHAT[1], {"role": "assistant", "content": "  East.\n"}]
     assert (
