@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from pplflow.cli.check import check
+from pplflow.cli.compare import compare
 from pplflow.cli.ngram import ngram
 from pplflow.cli.run import run
 from pplflow.cli.score import score
@@ -22,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, sql, score, ngram, serve):
+for command in (run, sql, score, compare, check, ngram, serve):
     app.command()(command)
 
 log = logging.getLogger("pplflow")

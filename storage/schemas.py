@@ -149,8 +149,16 @@ SCHEMAS = {
     "logs": pa.schema(
         {"series": _TEXT, "step": _COUNT, "name": _TEXT, "value": _SUM, "written_at": _TIME}
     ),
+    # Commits whose token losses were given up on purpose.
+    "pruned": pa.schema({"evaluation": _TEXT, "pruned_at": _TIME}),
     "verdicts": pa.schema(
         {
+            "series": _TEXT,
+            "checkpoint": _TEXT,
+            "step": _COUNT,
+            "suite": _TEXT,
+            "protocol": _TEXT,
+            "setup": _TEXT,
             "evaluation": _TEXT,
             "corpus": _TEXT,
             "language": _TEXT,

@@ -1,0 +1,3 @@
+SELECT series, suite, checkpoint, epoch(min(judged_at)) AS judged_at
+FROM stored.verdicts
+GROUP BY ALL
