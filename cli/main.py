@@ -11,6 +11,7 @@ import typer
 from pplflow.cli.check import check
 from pplflow.cli.compare import compare
 from pplflow.cli.ngram import ngram
+from pplflow.cli.report import report
 from pplflow.cli.run import run
 from pplflow.cli.score import score
 from pplflow.cli.serve import serve
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, sql, score, compare, check, ngram, serve):
+for command in (run, sql, score, compare, check, ngram, report, serve):
     app.command()(command)
 
 log = logging.getLogger("pplflow")

@@ -1,0 +1,1 @@
+SELECT series, suite, checkpoint, error FROM failures ORDER BY failed_at DESC
