@@ -16,6 +16,7 @@ from pplflow.cli.run import run
 from pplflow.cli.score import score
 from pplflow.cli.serve import serve
 from pplflow.cli.sql import sql
+from pplflow.cli.store import store_app
 from pplflow.cli.terminal import visible
 from pplflow.config.errors import PplflowError
 
@@ -27,6 +28,7 @@ app = typer.Typer(
 )
 for command in (run, sql, score, compare, check, ngram, report, serve):
     app.command()(command)
+app.add_typer(store_app, name="store")
 
 log = logging.getLogger("pplflow")
 

@@ -43,6 +43,9 @@ def run(
     device: Annotated[
         list[str] | None, Option(help="cpu, cuda:N, or split over all GPUs. One worker each.")
     ] = None,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Score on this Dask scheduler's workers.")
+    ] = None,
     dtype: Annotated[
         DTypeName | None, Option(help="Default: float32 on the CPU, as saved on a GPU.")
     ] = None,
@@ -77,6 +80,7 @@ def run(
             "window": window,
             "stride": stride,
             "devices": device or None,
+            "cluster": cluster,
             "dtype": dtype,
             "temperature": temperature,
             "sample": sample,

@@ -44,11 +44,18 @@ class ScoringConfig(Settings):
     window: PositiveInt | None = None
     stride: PositiveInt | None = None
     devices: OneOrMore = ["auto"]  # noqa: RUF012
+    cluster: Name | None = None  # the address of a Dask scheduler
     dtype: DTypeName | None = None
     temperature: Positive = 1.0
     sample: PositiveInt | None = None
     batch_tokens: PositiveInt | None = None
     trust_remote_code: bool = False
+
+    @model_validator(mode="after")
+    def _one_device_per_cluster_worker(self) -> Self:
+        if self.cluster and len(self.devices) > 1:
+            raise ValueError("a cluster takes one device, for every worker: start a worker per GPU")
+        return self
 
     @model_validator(mode="after")
     def _stride_fits(self) -> Self:

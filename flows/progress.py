@@ -4,8 +4,6 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
@@ -19,11 +17,11 @@ class Meter:
     """Counts scored tokens, from any thread."""
 
     def __init__(self, title: str, total: int, bar: Progress) -> None:
-        self._title = title
+        self._title = repr(title)[1:-1]
         self._total = total
         self._done = 0
         self._bar = bar
-        self._task = bar.add_task(title, total=total, pace="loading")
+        self._task = bar.add_task(self._title, total=total, pace="loading")
         self._lock = threading.Lock()
         self._started = self._last_line = time.monotonic()
         self._first: tuple[float, int] | None = None
@@ -47,6 +45,9 @@ class Meter:
                     pace,
                 )
 
+    def close(self) -> None:
+        self._bar.remove_task(self._task)
+
     def _pace(self, now: float) -> str:
         since, before = self._first or (self._started, 0)
         rate = max(self._done - before, 1) / max(now - since, 1e-3)
@@ -54,9 +55,9 @@ class Meter:
         return f"{rate:,.0f} tokens/s, {left} left"
 
 
-@contextmanager
-def metered(title: str, total: int) -> Iterator[Meter]:
-    bar = Progress(
+def meter_panel() -> Progress:
+    """Shows its meters while it is entered."""
+    return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
@@ -65,5 +66,3 @@ def metered(title: str, total: int) -> Iterator[Meter]:
         disable=not sys.stderr.isatty(),
         redirect_stdout=False,
     )
-    with bar:
-        yield Meter(repr(title)[1:-1], total, bar)

@@ -1,6 +1,7 @@
 """Commit an evaluation: its document sums, and last of all its summary, which makes it visible."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -9,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from pplflow.config.choices import Kind
+from pplflow.config.errors import PplflowError
 from pplflow.scoring.protocols import Protocol
 from pplflow.storage.history import Evaluation, History
 from pplflow.storage.keys import key_of
@@ -18,6 +20,10 @@ from pplflow.storage.store import Store
 from pplflow.storage.sums import document_sums
 
 _ROW_GROUP_DOCUMENTS = 100_000
+
+
+class NameTakenError(PplflowError):
+    """Since the evaluation was planned, other weights were committed under its name."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,10 @@ def write_sums(
                 _add_to_slices(list(slices.values()), group)
                 yield group
 
-    store.write(table_file("sums", evaluation.content), row_groups())
+    if store.exists(path := table_file("sums", evaluation.content)):
+        deque(row_groups(), maxlen=0)  # for the totals only: replacing a file would fail readers
+    else:
+        store.write(path, row_groups())
     return Totals(list(slices.values()), ", ".join(sorted(devices)), ", ".join(sorted(paths)))
 
 
@@ -100,8 +109,9 @@ def commit(history: History, evaluation: Evaluation, totals: Totals, **run: Any)
         history.refresh()
         if history.is_current(evaluation):
             return
+        if history.name_is_taken(evaluation):
+            raise NameTakenError(f"other weights are now called {evaluation.checkpoint}")
         revision = history.next_revision(evaluation)
-        # Named by what it says, so two hosts that race write one file rather than two.
         name = key_of(evaluation.content, revision)
         provenance = asdict(evaluation) | run
         provenance |= {

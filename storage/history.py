@@ -43,6 +43,11 @@ class Evaluation:
         """The views show one commit per place."""
         return self.series, self.checkpoint, self.suite, self.protocol
 
+    @property
+    def bearer(self) -> tuple[str, int | None, str]:
+        """What its checkpoint's name stands for."""
+        return self.series, self.step, self.weights
+
 
 @dataclass(frozen=True)
 class Commit:
@@ -57,12 +62,17 @@ class History:
         self.store = store
         self.commits: list[Commit] = []  # oldest first
         self._current: dict[tuple[str, str, str, str], Commit] = {}
-        self._seen = {seed_file("evaluations")}
+        self.pruned: set[str] = set()  # names of commits that gave up their token losses
+        self._owners: dict[str, tuple[str, int | None, str]] = {}
+        self._seen = {seed_file("evaluations"), seed_file("pruned")}
         self.refresh()
 
     def refresh(self) -> None:
         """Read the commits that have appeared since, other runs' too."""
-        unseen = self.store.files_in("evaluations") - self._seen
+        for path in self._unseen("pruned"):
+            self.pruned.update(self.store.read(path)["evaluation"].to_pylist())
+            self._seen.add(path)
+        unseen = self._unseen("evaluations")
         if not unseen:
             return
         paths = [glob.escape(self.store.url(path)) for path in unseen]
@@ -78,6 +88,7 @@ class History:
             evaluation = Evaluation(**{field.name: row[field.name] for field in fields(Evaluation)})
             commit = Commit(row["evaluation"], row["revision"], row["committed_at"], evaluation)
             self.commits.append(commit)
+            self._owners[evaluation.checkpoint] = evaluation.bearer
             if commit.revision >= self.next_revision(evaluation) - 1:
                 self._current[evaluation.place] = commit
 
@@ -93,6 +104,16 @@ class History:
         current = self.current(evaluation)
         return current is not None and current.evaluation.content == evaluation.content
 
+    def is_pruned(self, evaluation: Evaluation) -> bool:
+        current = self.current(evaluation)
+        return current is not None and current.name in self.pruned and self.is_current(evaluation)
+
+    def name_is_taken(self, evaluation: Evaluation) -> bool:
+        return self._owners.get(evaluation.checkpoint, evaluation.bearer) != evaluation.bearer
+
     def next_revision(self, evaluation: Evaluation) -> int:
         current = self.current(evaluation)
         return current.revision + 1 if current else 0
+
+    def _unseen(self, table: str) -> set[str]:
+        return {p for p in self.store.files_in(table) - self._seen if p.endswith(".parquet")}

@@ -24,11 +24,20 @@ TABLE_DEPTHS = {
     "failures": 1,
     "logs": 1,
     "verdicts": 1,
+    "pruned": 1,
 }
+
+# Small tables that nothing could recompute. Each file is written twice, so that `verify` can tell
+# when one is gone, and put it back.
+COPIED_TABLES = ("evaluations", "logs", "pruned")
 
 # A token row holds at most this many tokens of a document, and a scoring task at most one row of
 # each document. The SQL view `tokens` relies on the same figure.
 PIECE_TOKENS = 32768
+
+
+class MarkerError(InputError):
+    """The file that says "this is a store" is missing or unreadable."""
 
 
 def table_file(table: str, key: str) -> str:
@@ -37,6 +46,10 @@ def table_file(table: str, key: str) -> str:
 
 def score_file(scorer: str, token_shard: str, part: int) -> str:
     return table_file("scores", f"{scorer}/{token_shard}-{part}")
+
+
+def copy_of(path: str) -> str:
+    return f"copies/{path}.copy"
 
 
 def seed_file(table: str) -> str:
@@ -53,11 +66,17 @@ def absolute_location(location: str | os.PathLike[str]) -> str:
     return name.rstrip("/") if is_url(name) else str(Path(name).expanduser().absolute())
 
 
+def marker() -> bytes:
+    return json.dumps({"format": FORMAT_VERSION}).encode()
+
+
 def check_format(marker: bytes, location: str) -> None:
     try:
         version = int(json.loads(marker)["format"])
     except (ValueError, KeyError, TypeError):
-        raise InputError(f"{location}/{MARKER} is damaged or is not pplflow's") from None
+        raise MarkerError(
+            f"{location}/{MARKER} is damaged or is not pplflow's: run `pplflow store verify`"
+        ) from None
     if version > FORMAT_VERSION:
         raise InputError(
             f"the store at {location} has format {version}, and this pplflow reads up to "

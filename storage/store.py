@@ -3,20 +3,19 @@
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 import pyarrow as pa
-from filelock import FileLock
 
 from pplflow.config.errors import InputError, PplflowError
-from pplflow.config.locations import cache_folder, is_url
-from pplflow.storage import layout, parquet
+from pplflow.config.locations import is_url
+from pplflow.storage import layout, locks, parquet
 from pplflow.storage.keys import key_of
 from pplflow.storage.schemas import SCHEMAS
 
@@ -25,6 +24,15 @@ Value = TypeVar("Value")
 
 class StoreError(PplflowError):
     """The store cannot be read or written, which is no checkpoint's fault."""
+
+
+class LockedError(StoreError):
+    """Another process holds the lock, and the caller chose not to wait."""
+
+
+class Entry(NamedTuple):
+    size: int
+    modified: float
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Store:
         if store.exists(layout.MARKER):
             layout.check_format(store.read_bytes(layout.MARKER), store.location)
         elif taken:
-            raise InputError(
+            raise layout.MarkerError(
                 f"{store.location} is not a store, yet has a folder '{taken[0]}' that a store "
                 "would use: choose another place"
             )
@@ -53,7 +61,7 @@ class Store:
         """Open the store for writing, making whatever it lacks."""
         store = cls.open(location)
         if not store.exists(layout.MARKER):
-            store.write_bytes(layout.MARKER, json.dumps({"format": layout.FORMAT_VERSION}).encode())
+            store.write_bytes(layout.MARKER, layout.marker())
         for table in layout.TABLE_DEPTHS:
             if not store.exists(layout.seed_file(table)):
                 store.write(layout.seed_file(table), [])
@@ -64,27 +72,41 @@ class Store:
 
     @cached_property
     def filesystem(self) -> fsspec.AbstractFileSystem:
-        # Other processes write too, so no listing may be cached.
-        return fsspec.url_to_fs(self.location, use_listings_cache=False)[0]
+        try:
+            # Other processes write too, so no listing may be cached.
+            return fsspec.url_to_fs(self.location, use_listings_cache=False)[0]
+        except (ImportError, ValueError) as error:
+            advice = "install 'pplflow[s3]'" if self.location.startswith("s3") else error
+            raise InputError(f"cannot open the store at {self.location}: {advice}") from None
 
     def url(self, path: str) -> str:
         return f"{self.location}/{path}"
 
     def exists(self, path: str) -> bool:
-        return bool(self.filesystem.exists(self.url(path)))
+        with self._trying("read", path):
+            return bool(self.filesystem.exists(self.url(path)))
 
     def files_in(self, folder: str) -> set[str]:
-        try:
+        with self._trying("list", folder), suppress(FileNotFoundError):
             entries = self.filesystem.ls(self.url(folder), detail=False)
-        except FileNotFoundError:
-            return set()
-        return {f"{folder}/{entry.rpartition('/')[2]}" for entry in entries}
+            return {f"{folder}/{entry.rpartition('/')[2]}" for entry in entries}
+        return set()
+
+    def listing(self, folder: str) -> dict[str, Entry]:
+        """Like `files_in`, less the subfolders, and with sizes and times."""
+        with self._trying("list", folder), suppress(FileNotFoundError):
+            return {
+                f"{folder}/{file['name'].rpartition('/')[2]}": Entry(
+                    file["size"], self._modified(file)
+                )
+                for file in self.filesystem.ls(self.url(folder), detail=True)
+                if file["type"] == "file"
+            }
+        return {}
 
     def read_bytes(self, path: str) -> bytes:
-        try:
+        with self._trying("read", path):
             return bytes(self.filesystem.cat_file(self.url(path)))
-        except OSError as error:
-            raise StoreError(f"cannot read {self.url(path)}: {error.strerror or error}") from error
 
     def read(self, path: str, columns: Sequence[str] | None = None) -> pa.Table:
         data = self.read_bytes(path)
@@ -93,7 +115,11 @@ class Store:
         return parquet.decode(data, columns)
 
     def write(self, path: str, tables: Iterable[pa.Table]) -> None:
-        self.write_bytes(path, parquet.encode(SCHEMAS[path.partition("/")[0]], tables))
+        table = path.partition("/")[0]
+        data = parquet.encode(SCHEMAS[table], tables)
+        self.write_bytes(path, data)
+        if table in layout.COPIED_TABLES and path != layout.seed_file(table):
+            self.write_bytes(layout.copy_of(path), data)
 
     def write_rows(self, path: str, rows: Sequence[dict[str, Any]]) -> None:
         self.write(path, [pa.Table.from_pylist(rows, SCHEMAS[path.partition("/")[0]])])
@@ -101,13 +127,17 @@ class Store:
     def write_bytes(self, path: str, data: bytes) -> None:
         if self.dry_run:
             return
-        try:
+        with self._trying("write", path):
             if is_url(self.location):
                 self.filesystem.pipe_file(self.url(path), data)
             else:
                 _publish(data, Path(self.url(path)), Path(self.url("staging")))
-        except OSError as error:
-            raise StoreError(f"cannot write {self.url(path)}: {error.strerror or error}") from error
+
+    def delete(self, paths: Collection[str]) -> None:
+        """One by one: fsspec's bulk form would read a bracket in the location as a pattern."""
+        for path in paths:
+            with self._trying("delete", path), suppress(FileNotFoundError):
+                self.filesystem.rm_file(self.url(path))
 
     def recall(self, key: str) -> Any:
         """A JSON value noted under `key`, or None. Notes only save work: any may be deleted."""
@@ -128,21 +158,37 @@ class Store:
         return value
 
     @contextmanager
-    def lock(self, name: str) -> Iterator[None]:
-        """Wait for other holders of `name`. At a URL, that means those on this host only."""
+    def lock(self, name: str, *, wait: bool = True) -> Iterator[None]:
+        """Be the only holder of `name`, among all processes and hosts that use the store."""
+        path = f"locks/{name}"
         if is_url(self.location):
-            folder = cache_folder() / key_of(self.location)
+            attempt = partial(locks.lock_by_ticket, self, path)
         else:
-            folder = Path(self.url("locks"))
-        lock = FileLock(folder / name)
-        try:
-            lock.acquire()
-        except OSError as error:
-            raise StoreError(f"cannot lock {folder / name}: {error.strerror or error}") from error
+            attempt = partial(locks.lock_file, self.url(path))
+        with self._trying("lock", path):
+            release = locks.keep_trying(attempt) if wait else attempt()
+        if release is None:
+            raise LockedError(f"{self.url(path)} is held by another run")
         try:
             yield
         finally:
-            lock.release()
+            release()
+
+    @contextmanager
+    def _trying(self, verb: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except PplflowError:
+            raise
+        except Exception as error:  # each object store's client has errors of its own
+            reason = getattr(error, "strerror", None) or error
+            raise StoreError(f"cannot {verb} {self.url(path)}: {reason}") from error
+
+    def _modified(self, file: dict[str, Any]) -> float:
+        if not is_url(self.location):
+            return float(file["mtime"])
+        when = file.get("LastModified") or self.filesystem.modified(file["name"])
+        return float(when.timestamp())
 
 
 def _publish(data: bytes, target: Path, staging: Path) -> None:

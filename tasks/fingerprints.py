@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import xxhash
@@ -11,6 +11,10 @@ import xxhash
 from pplflow.config.errors import PplflowError
 from pplflow.storage.keys import key_of
 from pplflow.storage.store import Store
+
+Signatures = dict[Path, tuple[int, ...]]
+
+_WEIGHTS = (".safetensors", ".bin")
 
 
 class CheckpointChangedError(PplflowError):
@@ -20,14 +24,56 @@ class CheckpointChangedError(PplflowError):
         super().__init__(message)
 
 
-def fingerprint(store: Store, files: Sequence[Path]) -> str:
+def fingerprint(store: Store | None, files: Sequence[Path]) -> str:
     try:
         return key_of([(file.name, _file_hash(store, file)) for file in files])
     except FileNotFoundError:
         raise CheckpointChangedError from None
 
 
-def _file_hash(store: Store, file: Path) -> str:
+def signatures(files: Iterable[Path]) -> Signatures:
+    """What changes when a file is written to or replaced. A deleted one is left out."""
+    found = {}
+    for file in files:
+        with suppress(FileNotFoundError):
+            found[file] = _signature(file.stat())
+    return found
+
+
+def folder_signatures(location: str) -> Signatures:
+    """Those of a folder's weights and settings. Its logs may change at any time."""
+    try:
+        files = [file for file in Path(location).iterdir() if file.suffix in (*_WEIGHTS, ".json")]
+        return signatures(files)
+    except OSError:
+        return {}
+
+
+@contextmanager
+def reading(store: Store | None, files: Sequence[Path], expected: str) -> Iterator[None]:
+    """What the block reads from `files` has the `expected` fingerprint, or else it fails."""
+    before = signatures(files)
+    if fingerprint(store, files) != expected:
+        raise CheckpointChangedError
+    try:
+        yield
+    finally:
+        if signatures(files) != before:
+            raise CheckpointChangedError
+
+
+def were_half_replaced(before: Signatures) -> bool:
+    """Whether some weight files were replaced since, and others beside them were not.
+
+    Then they may have been read in the middle of a save, and be parts of two models.
+    """
+    kept: dict[Path, set[bool]] = {}
+    for file, now in signatures(file for file in before if file.suffix in _WEIGHTS).items():
+        kept.setdefault(file.parent, set()).add(now[:-1] == before[file][:-1])  # less the ctime
+    return {True, False} in kept.values()
+
+
+def _file_hash(store: Store | None, file: Path) -> str:
     signature = _signature(file.stat())
 
     def read() -> str:
@@ -37,7 +83,7 @@ def _file_hash(store: Store, file: Path) -> str:
             raise CheckpointChangedError
         return digest.hexdigest()
 
-    return store.remembered(key_of("file", str(file), signature), read)
+    return store.remembered(key_of("file", str(file), signature), read) if store else read()
 
 
 def _signature(status: os.stat_result) -> tuple[int, ...]:

@@ -11,17 +11,22 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from pplflow.config.choices import DTypeName, Kind
+from pplflow.config.errors import InputError
 from pplflow.scoring.protocols import Protocol
-from pplflow.scoring.sources import Source, locate, model_files
+from pplflow.scoring.sources import Source, locate, model_files, tokenizer_files
 from pplflow.storage import shards
 from pplflow.storage.layout import score_file, table_file
 from pplflow.storage.store import Store
-from pplflow.tasks.fingerprints import CheckpointChangedError, HeldFiles, fingerprint
+from pplflow.tasks.fingerprints import CheckpointChangedError, HeldFiles, reading
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from pplflow.scoring.encoder import Encoder
+
+
+class SetupError(InputError):
+    """The device or cluster that was asked for cannot be used, for any checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +73,13 @@ class Host:
     def device(self) -> str:
         from pplflow.scoring.loading import resolve_device
 
-        return resolve_device(self._requested_device)
+        try:
+            return resolve_device(self._requested_device)
+        except InputError as error:
+            raise SetupError(str(error)) from None
 
     def engine(self, store: Store, model: ModelSpec) -> tuple[Any, HeldFiles]:
-        if self._loaded is None or self._loaded[0] != model:
+        if self._loaded is None or self._loaded[0] != model or self._loaded[1].were_overwritten():
             self._unload()
             self._loaded = (model, *_load(store, model, self.device))
         return self._loaded[2], self._loaded[1]
@@ -150,17 +158,16 @@ def _load(store: Store, model: ModelSpec, device: str) -> tuple[HeldFiles, Any]:
     paths = model_files(source)
     files = HeldFiles(paths)
     try:
-        engine = load_engine(
-            source,
-            model.protocol,
-            device=device,
-            dtype=model.dtype,
-            temperature=model.temperature,
-            batch_tokens=model.batch_tokens,
-            trust_remote_code=model.trust_remote_code,
-        )
-        if fingerprint(store, paths) != model.weights or files.were_overwritten():
-            raise CheckpointChangedError
+        with reading(store, paths, model.weights):
+            engine = load_engine(
+                source,
+                model.protocol,
+                device=device,
+                dtype=model.dtype,
+                temperature=model.temperature,
+                batch_tokens=model.batch_tokens,
+                trust_remote_code=model.trust_remote_code,
+            )
     except BaseException:
         files.close()
         raise
@@ -171,4 +178,5 @@ def _load(store: Store, model: ModelSpec, device: str) -> tuple[HeldFiles, Any]:
 def _encoder(spec: TokenizerSpec) -> "Encoder":
     from pplflow.scoring.encoder import Encoder, load_tokenizer
 
-    return Encoder(load_tokenizer(spec.folder, spec.trust_remote_code), spec.protocol)
+    with reading(None, tokenizer_files(spec.folder), spec.files):
+        return Encoder(load_tokenizer(spec.folder, spec.trust_remote_code), spec.protocol)

@@ -77,11 +77,8 @@ def tokenize_corpus(
 ) -> list[TokenShard]:
     keys = [(shard.texts, _token_key(shard, encoding)) for shard in corpus.shards]
     batches = [keys[at : at + _SHARDS_PER_CALL] for at in range(0, len(keys), _SHARDS_PER_CALL)]
-    with ThreadPoolExecutor(workers.width) as threads:
-        results = threads.map(
-            lambda batch: workers.call(tokenize_shards, store, spec, corpus.kind, batch), batches
-        )
-        parts = [counts for batch in results for counts in batch]
+    results = workers.map(tokenize_shards, [(store, spec, corpus.kind, batch) for batch in batches])
+    parts = [counts for batch in results for counts in batch]
     store.note(key_of("parts", corpus.figures, encoding), parts)
     return _token_shards(corpus, encoding, parts)
 

@@ -4,14 +4,17 @@ All that needs transformers is asked of a worker once and then remembered, so a 
 new starts no worker and reads no weights.
 """
 
+import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 from pplflow.config.choices import DTypeName
-from pplflow.config.errors import InputError
+from pplflow.config.errors import InputError, PplflowError
 from pplflow.config.suite import Config, ScoringConfig
 from pplflow.corpora.reader import check_corpus
 from pplflow.scoring import sources
@@ -22,11 +25,13 @@ from pplflow.storage.keys import key_of
 from pplflow.storage.layout import table_file
 from pplflow.tasks import host
 from pplflow.tasks.discovery import Candidate, discover
-from pplflow.tasks.fingerprints import fingerprint
+from pplflow.tasks.fingerprints import Signatures, fingerprint, reading, signatures
 from pplflow.tasks.host import ModelSpec, ScoreJob, TokenizerSpec
 from pplflow.tasks.ingest import ShardedCorpus, library_versions, recall_token_shards
 from pplflow.tasks.naming import checkpoint_name, suite_origin
 from pplflow.tasks.workers import Workers
+
+_IDENTITY = ("series", "checkpoint", "step", "suite", "protocol", "setup", "weights")
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Plan:
     model: ModelSpec
     tokenizer: TokenizerSpec
     encodings: dict[str, str]  # by kind of corpus
+    files: Signatures  # of the model, when it was planned
 
 
 def preflight(config: Config) -> None:
@@ -63,11 +69,14 @@ class Planner:
         scoring = self.config.scoring
         source = self._locate(candidate.location)
         files = sources.model_files(source)
+        first_seen = signatures(files)
         weights = fingerprint(self.store, files)
-        facts = self.store.remembered(
-            key_of("model", weights, library_versions()),
-            lambda: self.workers.call(host.describe_model, source, scoring.trust_remote_code),
-        )
+
+        def describe() -> dict[str, Any]:
+            with reading(self.store, files, weights):
+                return self.workers.call(host.describe_model, source, scoring.trust_remote_code)
+
+        facts = self.store.remembered(key_of("model", weights, library_versions()), describe)
         protocol = resolve_protocol(
             scoring.protocol, limit=facts["limit"], window=scoring.window, stride=scoring.stride
         )
@@ -81,18 +90,15 @@ class Planner:
 
         method = (protocol.name, protocol.window, protocol.stride, dtype, scoring.temperature)
         setup = key_of(method, sorted((c.figures, encodings[c.kind]) for c in self.corpora))
-        identity = {
-            "series": candidate.series,
-            "checkpoint": checkpoint_name(self.history, candidate, weights),
-            "step": candidate.step,
-            "suite": self.config.suite,
-            "protocol": _spell_out(protocol, dtype, scoring),
-            "setup": setup,
-            "weights": weights,
-        }
-        evaluation = Evaluation(
-            **identity,  # type: ignore[arg-type]
-            content=key_of(identity, sorted(corpus.labels for corpus in self.corpora)),
+        unnamed = Evaluation(
+            content="",
+            checkpoint="",
+            series=candidate.series,
+            step=candidate.step,
+            suite=self.config.suite,
+            protocol=_spell_out(protocol, dtype, scoring),
+            setup=setup,
+            weights=weights,
             tokenizer=encodings["tokenizer"],
             scorer=key_of(weights, method),
             window_length=protocol.window,
@@ -117,7 +123,25 @@ class Planner:
             scoring.batch_tokens,
             scoring.trust_remote_code,
         )
-        return Plan(candidate, evaluation, model, tokenizer, encodings)
+        return self.named(Plan(candidate, unnamed, model, tokenizer, encodings, first_seen))
+
+    def named(self, plan: Plan) -> Plan:
+        """The plan under the name that the commits so far leave for its weights."""
+        name = checkpoint_name(self.history, plan.candidate, plan.evaluation.weights)
+        evaluation = replace(plan.evaluation, checkpoint=name)
+        identity = {field: getattr(evaluation, field) for field in _IDENTITY}
+        content = key_of(identity, sorted(corpus.labels for corpus in self.corpora))
+        return replace(plan, evaluation=replace(evaluation, content=content))
+
+    def hash_ahead(self, candidate: Candidate) -> None:
+        """Read the next checkpoint's weights meanwhile, so that no worker waits for their hash."""
+
+        def read() -> None:
+            with suppress(PplflowError, OSError):  # met again when its turn comes
+                fingerprint(self.store, sources.model_files(sources.Source(folder)))
+
+        if (folder := Path(candidate.location)).is_absolute():
+            threading.Thread(target=read, daemon=True).start()
 
     def stored_tokens(self, plan: Plan, corpus: ShardedCorpus) -> list[TokenShard] | None:
         key = (corpus.name, plan.encodings[corpus.kind])
@@ -138,6 +162,11 @@ class Planner:
         }
         return list(jobs.values())
 
+    def needs_losses(self, plan: Plan) -> bool:
+        """Pruned losses stay pruned, unless the document sums have to be made again."""
+        sums = table_file("sums", plan.evaluation.content)
+        return not (self.history.is_pruned(plan.evaluation) and self.store.exists(sums))
+
     def is_done(self, plan: Plan) -> bool:
         """Whether the views show this evaluation, and none of its files has gone missing."""
         evaluation = plan.evaluation
@@ -148,8 +177,21 @@ class Planner:
         if not self.history.is_current(evaluation) or not all(map(self.store.exists, own_files)):
             return False
         tokens = [self.stored_tokens(plan, corpus) for corpus in self.corpora]
-        return all(tokens) and not self.missing_scores(
-            plan, (shard for shards in tokens for shard in shards or ())
+        if not (all(tokens) and self._has_documents):
+            return False
+        shards = (shard for own in tokens for shard in own or ())
+        return self.history.is_pruned(evaluation) or not self.missing_scores(plan, shards)
+
+    @cached_property
+    def _has_documents(self) -> bool:
+        """A dry run has read the corpora without putting back a shard that is gone."""
+        return not self.store.dry_run or all(
+            self.store.files_in(table).issuperset(
+                table_file(table, getattr(shard, table))
+                for corpus in self.corpora
+                for shard in corpus.shards
+            )
+            for table in ("texts", "labels")
         )
 
     def _dtype(self, candidate: Candidate, saved: DTypeName) -> DTypeName:
@@ -166,11 +208,9 @@ class Planner:
             folder = sources.locate_tokenizer(candidate.tokenizer)
         else:
             folder = sources.tokenizer_folder(source)
-        # The model's config can decide which tokenizer class reads these files.
-        files = {*sources.tokenizer_files(folder), *folder.glob("config.json")}
         return TokenizerSpec(
             folder,
-            fingerprint(self.store, sorted(files)),
+            fingerprint(self.store, sources.tokenizer_files(folder)),
             protocol,
             self.config.scoring.trust_remote_code,
         )

@@ -1,7 +1,9 @@
 """The Prefect tasks. They pass references, and the store alone says what is done."""
 
 import json
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
@@ -10,10 +12,12 @@ from prefect.cache_policies import NO_CACHE
 
 from pplflow.config.corpus import CorpusConfig
 from pplflow.config.suite import ScoringConfig
-from pplflow.storage.commits import TokenShard, commit, write_sums
+from pplflow.storage.commits import NameTakenError, TokenShard, commit, write_sums
+from pplflow.storage.history import Evaluation
 from pplflow.storage.layout import table_file
 from pplflow.storage.store import Store
 from pplflow.tasks import host, ingest
+from pplflow.tasks.fingerprints import CheckpointChangedError, were_half_replaced
 from pplflow.tasks.host import ScoreJob
 from pplflow.tasks.ingest import ShardedCorpus
 from pplflow.tasks.planning import Plan, Planner
@@ -34,8 +38,10 @@ def tokenize_corpus(planner: Planner, plan: Plan, corpus: ShardedCorpus) -> list
 
 
 @stage(task_run_name="score {title}")
-def score_shard(workers: Workers, job: ScoreJob, title: str, on_progress: Progress) -> int:
-    return workers.call(host.score_shard, job, on_progress=on_progress)
+def score_shard(
+    workers: Workers, job: ScoreJob, title: str, on_progress: Progress, stop: threading.Event
+) -> int:
+    return workers.call(host.score_shard, job, on_progress=on_progress, stop=stop)
 
 
 @stage(task_run_name="commit {plan.evaluation.checkpoint}")
@@ -45,18 +51,25 @@ def commit_evaluation(
     shards: Sequence[TokenShard],
     new_tokens: int,
     started_at: datetime,
-) -> list[str]:
-    """Commit, and return what the user should be warned of."""
-    store, evaluation = planner.store, plan.evaluation
-    if not store.exists(vocabulary := table_file("vocabularies", evaluation.tokenizer)):
+) -> tuple[Evaluation, list[str]]:
+    """Return what was committed, and what the user should be warned of."""
+    if were_half_replaced(plan.files):
+        raise CheckpointChangedError
+    store, versions = planner.store, json.dumps(ingest.library_versions())
+    if not store.exists(vocabulary := table_file("vocabularies", plan.evaluation.tokenizer)):
         planner.workers.call(host.write_vocabulary, store, plan.tokenizer, vocabulary)
-    totals = write_sums(store, evaluation, plan.model.protocol, shards)
-    commit(
-        planner.history,
-        evaluation,
-        totals,
-        versions=json.dumps(ingest.library_versions()),
-        new_tokens=new_tokens,
-        started_at=started_at,
-    )
-    return totals.warnings()
+    if not planner.needs_losses(plan):
+        return plan.evaluation, []
+    while True:
+        evaluation = planner.named(plan).evaluation
+        totals = write_sums(store, evaluation, plan.model.protocol, shards)
+        with suppress(NameTakenError):  # by another run, just now
+            commit(
+                planner.history,
+                evaluation,
+                totals,
+                versions=versions,
+                new_tokens=new_tokens,
+                started_at=started_at,
+            )
+            return evaluation, totals.warnings()

@@ -46,7 +46,7 @@ def serve(connection: Connection, device: str) -> None:
             # As plain text: unpickling torch's exceptions would import torch in the parent.
             failure = PplflowError(f"{type(error).__name__}: {error}")
             failure.add_note(traceback.format_exc())
-            send("error", failure)
+            send("crash", failure)
 
 
 if __name__ == "__main__":

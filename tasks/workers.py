@@ -5,11 +5,13 @@ import os
 import socket
 import subprocess
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from multiprocessing.connection import Connection
-from queue import LifoQueue
+from queue import Empty, LifoQueue
 from typing import Any, TypeVar
 
 from pplflow.config.errors import PplflowError
@@ -19,9 +21,18 @@ from pplflow.tasks.children import start_child
 Result = TypeVar("Result")
 Progress = Callable[[int], None]
 
+POLL_SECONDS = 0.1  # how soon a waiting thread sees that it should stop
 _ATTEMPTS = 3
 _open_workers: ContextVar["Workers | None"] = ContextVar("workers", default=None)
 log = logging.getLogger(__name__)
+
+
+class WorkersError(PplflowError):
+    """The workers were stopped or are out of reach, which is no checkpoint's fault."""
+
+
+class _DiedError(Exception):
+    pass
 
 
 class Workers:
@@ -33,6 +44,11 @@ class Workers:
         self._idle: LifoQueue[_Worker] = LifoQueue()
         for worker in reversed(self._all):
             self._idle.put(worker)
+        self._closed = False
+
+    def scoring_width(self) -> int:
+        """How many shards can be scored at once."""
+        return self.width
 
     def warm_up(self) -> None:
         """Let the workers import torch while the caller does something else."""
@@ -40,28 +56,51 @@ class Workers:
             worker.start()
 
     def call(
-        self, function: Callable[..., Result], *arguments: Any, on_progress: Progress | None = None
+        self,
+        function: Callable[..., Result],
+        *arguments: Any,
+        on_progress: Progress | None = None,
+        stop: threading.Event | None = None,
     ) -> Result:
-        worker = self._idle.get()
+        """A worker that dies is replaced, and the call made again. `stop` abandons the call."""
+        check = partial(self._raise_if_stopped, stop)
+        worker = self._borrow(check)
         try:
-            for _ in range(_ATTEMPTS):
+            for attempt in range(1, _ATTEMPTS + 1):
                 try:
-                    failed, value = worker.exchange((function, arguments), on_progress)
-                except (EOFError, ConnectionError):
-                    death = f"the worker on {worker.device} died (status {worker.discard()})"
-                    worker.start()
-                    log.warning("%s, and was replaced", death)
-                    continue
-                if failed:
-                    raise value
-                return value  # type: ignore[no-any-return]
+                    return worker.exchange((function, arguments), on_progress, check)  # type: ignore[no-any-return]
+                except _DiedError as error:
+                    check()
+                    death = str(error)
+                    if attempt < _ATTEMPTS:
+                        log.warning("%s, and was replaced", death)
             raise PplflowError(f"{death} {_ATTEMPTS} times running; is there enough memory?")
         finally:
             self._idle.put(worker)
 
+    def map(self, function: Callable[..., Result], calls: Iterable[Sequence[Any]]) -> list[Result]:
+        """Make the calls side by side. An error or an interrupt stops them all."""
+        stop = threading.Event()
+        with ThreadPoolExecutor(self.width) as threads:
+            try:
+                return list(threads.map(lambda each: self.call(function, *each, stop=stop), calls))
+            finally:
+                stop.set()
+
     def close(self) -> None:
+        self._closed = True
         for worker in self._all:
             worker.close()
+
+    def _borrow(self, check: Callable[[], None]) -> "_Worker":
+        while True:
+            check()
+            with suppress(Empty):
+                return self._idle.get(timeout=POLL_SECONDS)
+
+    def _raise_if_stopped(self, stop: threading.Event | None) -> None:
+        if self._closed or (stop and stop.is_set()):
+            raise WorkersError("the run was stopped")
 
 
 @contextmanager
@@ -70,7 +109,13 @@ def open_workers(scoring: ScoringConfig) -> Iterator[Workers]:
     if (workers := _open_workers.get()) is not None:
         yield workers
         return
-    with closing(Workers(scoring.devices)) as workers, sharing(workers):
+    if scoring.cluster:
+        from pplflow.tasks.cluster import Cluster
+
+        workers = Cluster(scoring.cluster, scoring.devices[0])
+    else:
+        workers = Workers(scoring.devices)
+    with closing(workers), sharing(workers):
         yield workers
 
 
@@ -95,7 +140,7 @@ class _Worker:
     def start(self) -> None:
         with self._lock:
             if self._closed:
-                raise PplflowError("the run was stopped")
+                raise WorkersError("the run was stopped")
             if self._process is None:
                 ours, theirs = socket.socketpair()
                 with theirs:
@@ -107,18 +152,45 @@ class _Worker:
                     )
                 self._connection = Connection(ours.detach())
 
-    def exchange(self, request: object, on_progress: Progress | None) -> tuple[bool, Any]:
+    def exchange(
+        self, request: object, on_progress: Progress | None, check: Callable[[], None]
+    ) -> Any:
         self.start()
-        self._connection.send(request)
+        try:
+            with self._noticing_death():
+                self._connection.send(request)
+            outcome, value = self._reply(on_progress, check)
+        except BaseException:
+            self.discard()  # or the next call would get this one's reply
+            raise
+        if outcome == "crash":
+            self.discard()  # after a CUDA error, every later call in that process would fail
+        if outcome != "result":
+            raise value
+        return value
+
+    def _reply(self, on_progress: Progress | None, check: Callable[[], None]) -> tuple[str, Any]:
         while True:
-            match self._connection.recv():
+            check()
+            with self._noticing_death():
+                message = self._connection.poll(POLL_SECONDS) and self._connection.recv()
+            match message:
                 case "progress", tokens:
                     if on_progress:
                         on_progress(tokens)
-                case "log", (level, message):
-                    log.log(level, "%s", message)
+                case "log", (level, text):
+                    log.log(level, "%s", text)
                 case outcome, value:
-                    return outcome == "error", value
+                    return outcome, value
+
+    @contextmanager
+    def _noticing_death(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError):  # a message cut short is a plain OSError
+            raise _DiedError(
+                f"the worker on {self.device} died (status {self.discard()})"
+            ) from None
 
     def discard(self) -> int | None:
         with self._lock:

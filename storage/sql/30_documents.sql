@@ -33,6 +33,7 @@ WITH losses AS (
         unnest(pieces.ids) AS token_id,
         unnest(scores.nll) AS nll
     FROM stored.documents
+    ANTI JOIN stored.pruned USING (evaluation)
     JOIN stored.tokens AS pieces
         ON pieces.filename = stored.path(summary, 'tokens', token_shard)
         AND pieces.row = documents.row
