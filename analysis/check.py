@@ -70,7 +70,7 @@ def check_store(
             for row in run_query(connection, "first_judged")
         }
     pinned = [commit for commit in commits if commit.checkpoint == settings.baseline]
-    if settings.baseline and not pinned:
+    if settings.baseline is not None and not pinned:
         raise InputError(
             f"the baseline '{settings.baseline}' is no checkpoint of the store at {store}: "
             "score it first, or take a name from `pplflow sql 'FROM evaluations'`"

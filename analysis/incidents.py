@@ -1,9 +1,8 @@
 """Slices that went red at the same checkpoint are one incident, told in a sentence."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -27,32 +26,55 @@ class Incident:
     is_current: bool  # open, or recovered since the night before
 
 
+class _Episode(NamedTuple):
+    """One track's unbroken run of red checkpoints."""
+
+    start: int
+    end: int  # the first checkpoint after it
+    track: int
+    last_good: int
+
+
 def find_incidents(history: VerdictHistory, seen: int) -> list[Incident]:
     """Open ones first, then the latest first. Checkpoints up to `seen` were reported before."""
+    # A gradual fault turns slices red on different nights, after the same last good one.
+    by_start: dict[int, list[_Episode]] = {}
+    by_last_good: dict[int, list[_Episode]] = {}
+    groups = []
+    for episode in _episodes(history):
+        group = by_start.get(episode.start) or by_last_good.get(episode.last_good)
+        if not group or (episode.start not in by_start and group[0].end < episode.start):
+            groups.append(group := [])
+        group.append(episode)
+        by_start[episode.start] = by_last_good[episode.last_good] = group
+    incidents = [_incident(history, group, seen) for group in groups[::-1]]
+    return sorted(incidents, key=lambda incident: incident.state == "recovered")
+
+
+def _episodes(history: VerdictHistory) -> list[_Episode]:
     edges = np.diff(history.red.astype(np.int8), axis=0, prepend=0, append=0).T
     tracks, starts = np.nonzero(edges > 0)
     ends = np.nonzero(edges < 0)[1]
-    length = len(history.checkpoints)
-    episodes: dict[int, dict[int, int]] = defaultdict(dict)
-    for track, start, end in zip(tracks, starts, ends, strict=True):
+    return sorted(
+        _Episode(int(start), int(end), int(track), int(history.last_good[start, track]))
+        for track, start, end in zip(tracks, starts, ends, strict=True)
         # A slice that left the suite did not recover.
-        if end == length or history.codes[end, track] != Reason.ABSENT:
-            episodes[int(start)][int(track)] = int(end)
-    incidents = [_incident(history, start, episodes[start], seen) for start in episodes]
-    starts = {checkpoint: at for at, checkpoint in enumerate(history.checkpoints)}
-    return sorted(incidents, key=lambda each: (each.state == "recovered", -starts[each.first_bad]))
+        if end == len(history.checkpoints) or history.codes[end, track] != Reason.ABSENT
+    )
 
 
-def _incident(history: VerdictHistory, start: int, ends: dict[int, int], seen: int) -> Incident:
-    checkpoints, end = history.checkpoints, max(ends.values())
+def _incident(history: VerdictHistory, episodes: Sequence[_Episode], seen: int) -> Incident:
+    checkpoints = history.checkpoints
+    start, end = episodes[0].start, max(episode.end for episode in episodes)
     is_open = end == len(checkpoints)
-    members = np.array([track for track in ends if ends[track] == end or not is_open])
+    episodes = [episode for episode in episodes if episode.end == end or not is_open]
+    members = np.unique([episode.track for episode in episodes])
     sizes = np.nan_to_num(np.abs(history.change[start:end, members]))
     sizes[history.codes[start:end, members] == Reason.NOT_FINITE] = np.inf
     sizes[~history.red[start:end, members]] = -1
     worst = end - 1 if is_open else start + int(sizes.max(axis=1).argmax())
     members = members[np.argsort(-sizes[worst - start], kind="stable")]
-    good = int(history.last_good[start, members].min())
+    good = min(episode.last_good for episode in episodes)
     last_good = checkpoints[good] if good >= 0 else None
     tracks = tuple(history.tracks[track] for track in members)
 
@@ -80,7 +102,7 @@ def _what(tracks: Sequence[Track], reason: Reason, change: float) -> str:
     if reason == Reason.NOT_FINITE:
         return "the loss is not finite"
     if np.isnan(change):
-        return "regressed when last seen, and no longer scored"
+        return "regressed when last seen, and no longer scored in that way"
     metric = tracks[0].metric
     size = f"{'perplexity' if metric == 'ppl' else metric} {change_text(metric, change)}"
     if reason == Reason.BEHIND:

@@ -6,8 +6,8 @@ from itertools import product
 
 import numpy as np
 
+from pplflow.analysis.baselines import STRETCH
 from pplflow.analysis.losses import LossReader
-from pplflow.analysis.noise import STRETCH
 from pplflow.analysis.pairing import estimate, has_blocks, pair
 from pplflow.analysis.rule import Curves
 from pplflow.analysis.scored import METRICS, Scored

@@ -8,8 +8,8 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from pplflow.analysis.baselines import MIN_HISTORY
 from pplflow.analysis.lineage import Checkpoint
-from pplflow.analysis.noise import MIN_HISTORY
 from pplflow.analysis.rule import Judged, Limits, Reason, judge
 from pplflow.analysis.scored import METRICS, Scored, Slice, as_change, as_level
 from pplflow.analysis.statistics import ALPHA, Flags, Floats, Indices
@@ -152,8 +152,7 @@ def judge_timeline(
     share = None if tolerance is None else tolerance / 100
     for_loss = Limits(math.log(1.2), math.log(1.05), share and math.log1p(share))
     for_accuracy = Limits(0.1, None, share)
-    shape = (timeline.length, len(columns))
-    judged = Judged(np.zeros(shape, np.intp), *np.zeros((3, *shape)), np.zeros(shape, np.intp))
+    judged = Judged.blank((timeline.length, len(columns)))
     for family, limits in ((is_loss, for_loss), (~is_loss, for_accuracy)):
         if family.any():
             for name, values in vars(_judge(timeline, columns[family], limits)).items():
