@@ -1,5 +1,6 @@
 """`pplflow serve`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +23,7 @@ def serve(
     """Score new checkpoints on the config's schedule, and any model on demand."""
     from pplflow.config.loading import load_config
 
-    file = config.expanduser().absolute()
+    file = Path(os.path.normpath(config.expanduser().absolute()))
     settings = load_config(file)  # a mistake shows before Prefect's slow import
 
     from pplflow.deployments import serving

@@ -14,6 +14,8 @@ from prefect.events.schemas.automations import EventTrigger, Posture
 from prefect.settings import get_current_settings
 from pydantic import SecretStr
 
+from pplflow.flows.night import ALARMS
+
 NAME = "pplflow-alert"
 
 
@@ -23,7 +25,7 @@ def create_alert(url: str) -> None:
     automation = Automation(
         name=NAME,
         trigger=EventTrigger(
-            expect={f"pplflow.nightly.{outcome}" for outcome in ("regressed", "failed", "stale")},
+            expect={f"pplflow.nightly.{outcome}" for outcome in ALARMS},
             posture=Posture.Reactive,
             within=timedelta(0),
         ),

@@ -105,6 +105,9 @@ class _Server:
             "PREFECT_SERVER_UI_API_URL": "/api",  # holds behind an SSH tunnel on any port
             "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(self._folder / "ui"),
+            # With these, `--watch` shows why a run failed.
+            "PREFECT_SERVER_LOGS_STREAM_OUT_ENABLED": "true",
+            "PREFECT_SERVER_LOGS_STREAM_PUBLISHING_ENABLED": "true",
             # By default any web page may call the API, and a deployment runs commands.
             "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": self.address,
         }

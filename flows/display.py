@@ -12,6 +12,10 @@ from prefect.artifacts import (
     create_table_artifact,
     update_progress_artifact,
 )
+from prefect.logging.handlers import APILogHandler
+from rich.markup import escape
+
+from pplflow.flows.pipeline import logging_to_prefect
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +30,29 @@ def slug(name: str) -> str:
     return re.sub(r"[/%&<>]|\.(?=py$)", "-", plain_name(name))
 
 
-def publish_table(title: str, rows: list[dict[str, Any]], key: str | None = None) -> None:
+class _PlainLog(logging.Formatter):
+    """`prefect deployment run --watch` prints logs as Rich markup too, and stops at a bad tag."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)
+        return escape("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text))
+
+
+@contextmanager
+def run_log() -> Iterator[None]:
+    """Within the block, pplflow's messages join the flow run's log."""
+    with logging_to_prefect():
+        for logger in ("pplflow", "prefect.flow_runs"):
+            for handler in logging.getLogger(logger).handlers:
+                if isinstance(handler, APILogHandler):
+                    handler.setFormatter(_PlainLog())
+        yield
+
+
+def publish_table(title: str, rows: list[dict[str, Any]]) -> None:
     """The UI shows cells as text, but the title as Markdown: keep users' text out of it."""
     with _despite_outage():
-        create_table_artifact(rows, key=key, description=title)
+        create_table_artifact(rows, description=title)
 
 
 def progress_bar(title: str) -> Callable[[int, int], None]:

@@ -3,15 +3,15 @@
 from pathlib import Path
 
 from prefect import flow
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from pplflow.analysis.results import result_tables
 from pplflow.config.errors import PplflowError
 from pplflow.config.loading import load_config, with_models
 from pplflow.config.suite import Config
-from pplflow.flows.display import plain_name, progress_bar, publish_table
-from pplflow.flows.pipeline import logging_to_prefect, score_suite
+from pplflow.flows.display import plain_name, progress_bar, publish_table, run_log
+from pplflow.flows.pipeline import score_suite
 from pplflow.tasks.planning import preflight
 from pplflow.tasks.survey import CheckpointsFailedError, Standing
 
@@ -21,7 +21,7 @@ TASK_THREADS = 1024
 
 def _run_name() -> str:
     config, model = flow_run.parameters["config"], flow_run.parameters.get("model")
-    suite = config.suite if isinstance(config, Config) else Path(config).stem
+    suite = config.suite if isinstance(config, Config) else deployment.name or Path(config).stem
     return plain_name(f"{model} on {suite}" if model else suite)
 
 
@@ -39,11 +39,11 @@ def evaluate(config: str | Path | Config, model: str | None = None) -> list[Stan
         model: a Hub name, or a folder that is absolute or relative to the config.
     """
     folder = Path.cwd() if isinstance(config, Config) else Path(config).absolute().parent
-    suite = config if isinstance(config, Config) else load_config(config)
-    if model:
-        suite = with_models(suite, [model], folder)
-    preflight(suite)
-    with logging_to_prefect():
+    with run_log():
+        suite = config if isinstance(config, Config) else load_config(config)
+        if model:
+            suite = with_models(suite, [model], folder)
+        preflight(suite)
         standings = score_and_publish(suite, strict=True)
     if any(standing.error for standing in standings):
         raise CheckpointsFailedError(standings)

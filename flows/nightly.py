@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,19 @@ from prefect.runtime import deployment, flow_run
 from prefect.states import Completed, Failed, State
 from prefect.task_runners import ThreadPoolTaskRunner
 
+from pplflow.analysis.check import SeriesCheck, check_store
+from pplflow.analysis.recording import record_verdicts
+from pplflow.analysis.report import write_report
 from pplflow.config.errors import InputError, PplflowError
 from pplflow.config.loading import load_config
 from pplflow.config.suite import Config
-from pplflow.flows.display import plain_name, publish_table, slug
+from pplflow.flows.display import plain_name, publish_table, run_log, slug
 from pplflow.flows.evaluation import TASK_THREADS, score_and_publish
-from pplflow.flows.night import Night, stale_series
-from pplflow.flows.pipeline import logging_to_prefect
+from pplflow.flows.night import ALARMS, Night
 from pplflow.storage.keys import key_of
 from pplflow.storage.store import Store
-from pplflow.tasks.discovery import without_empty_globs
+from pplflow.tasks.discovery import discover, without_empty_globs
+from pplflow.tasks.stages import stage
 
 log = logging.getLogger(__name__)
 
@@ -46,19 +49,17 @@ def nightly(config: str | Path) -> State[Any]:
     """
     night, file = Night(), Path(config).expanduser().absolute()
     suite, report = deployment.name or file.stem, None
-    with logging_to_prefect():
+    with run_log():
         with _noting_failure(night):
             settings = load_config(file)
             suite, report = settings.suite, report_path(file, settings)
-            # Nights that overlap would each load a model on the same device.
-            with Store.create(settings.store).lock(f"nightly-{key_of(suite)}"):
-                with _noting_failure(night):
-                    _score(settings, night)
+            _work(night, settings, report)
         _announce(night, suite, report)
-    if night.needs_attention:
-        # Named as any other failure is, so that the team's existing alerts catch it.
+    if night.outcome in ALARMS:
+        # Named as any other failure is, so that a team's existing alerts catch it.
         return Failed(message=night.summary)
-    return Completed(message=night.summary, name="Unjudged" if night.unjudged else "Completed")
+    name = "Completed" if night.outcome == "ok" else night.outcome.capitalize()
+    return Completed(message=night.summary, name=name)
 
 
 def report_path(file: Path, config: Config) -> Path:
@@ -66,25 +67,51 @@ def report_path(file: Path, config: Config) -> Path:
     return Path(os.path.normpath(file.parent / name))
 
 
-def _score(config: Config, night: Night) -> None:
+def _work(night: Night, config: Config, report: Path) -> None:
+    with ExitStack() as held:
+        with _noting_failure(night):
+            store = Store.create(config.store)
+            # Nights that overlap would each load a model on the same device.
+            held.enter_context(store.lock(f"nightly-{key_of(config.suite)}"))
+            max_ages = _score(night, config)
+            night.checks = judge(config, max_ages)
+            record_verdicts(store, night.checks)
+        checks = night.checks_to_report(config.suite)
+        write_report(config.store, report, checks=checks, pending=night.pending)
+
+
+def _score(night: Night, config: Config) -> dict[str, float | None]:
+    """Return the config's series, each with its `max_age_hours`."""
     if not config.series:
         raise InputError("no checkpoints to score: give `series` in the config")
-    found, errors = without_empty_globs(config)
-    night.errors += errors
-    if found.series:
-        night.standings = score_and_publish(found, strict=False)
-        night.stale += stale_series(night.standings)
+    max_ages = {series.name: series.max_age_hours for series in config.series if series.name}
+    with _noting_failure(night):
+        found, errors = without_empty_globs(config)
+        night.errors += errors
+        if found.series:
+            max_ages |= {each.series: each.max_age_hours for each in discover(found)}
+            night.standings = score_and_publish(found, strict=False)
+    return max_ages
+
+
+@stage(task_run_name="check")
+def judge(config: Config, max_ages: Mapping[str, float | None]) -> list[SeriesCheck]:
+    """Only these series: a model that someone once tried on this suite is not the night's."""
+    limits = {series: hours for series, hours in max_ages.items() if hours}
+    checks = check_store(
+        config.store, suite=config.suite, settings=config.check, max_age_hours=limits
+    )
+    return [check for check in checks if check.series in max_ages]
 
 
 def _announce(night: Night, suite: str, report: Path | None) -> None:
-    findings = [{"status": kind, "finding": sentence} for kind, sentence in night.findings]
-    findings += [
-        {"status": "pending", "finding": f"{standing.name}: {standing.waiting}"}
-        for standing in night.standings
-        if standing.waiting
+    rows = [
+        *night.findings,
+        *(("pending", f"{name}: {reason}") for name, reason in night.pending),
+        *(("note", f"{check.series}: {note}") for check in night.checks for note in check.notes),
     ]
-    rows = findings or [{"status": "ok", "finding": night.summary}]
-    publish_table(f"Verdict: {night.outcome}", rows)
+    table = [{"status": status, "finding": finding} for status, finding in rows]
+    publish_table(f"Verdict: {night.outcome}", table)
     emit_event(
         f"pplflow.nightly.{night.outcome}",
         resource={
