@@ -21,11 +21,19 @@ _DATA_SUFFIXES = re.compile(
 )
 _ESCAPED = re.compile(r"\[([*?[])]")
 _WILDCARD = re.compile(r"\[[*?[]]|([*?[])")
+# A secret key may hold a slash. Outside the web, a `?` with no `name=` after it is a wildcard.
+_USER_AND_PASSWORD = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+/)[^\s@?]*@)?(?:[^/\s]*@)?")
+_SIGNED_QUERY = re.compile(
+    r"(https?://[^?\s]*(?=\?)|://[^?\s]*(?=\?[\w-]+=))[^\s'\"]*", re.IGNORECASE
+)
 
-_EXCLUSIVE = (
-    ("path", "dataset"),
+LABEL_OPTIONS = (
     ("language", "language_field", "language_from"),
     ("domain", "domain_field", "domain_from"),
+)
+_EXCLUSIVE = (
+    ("path", "dataset"),
+    *LABEL_OPTIONS,
     ("text_field", "endings_field", "completion_field", "messages_field"),
     ("completion", "endings_field", "completion_field", "messages_field"),
     *(("dataset", key) for key in ("format", "unit", "language_from", "domain_from")),
@@ -51,7 +59,7 @@ class CorpusConfig(Settings):
     format: Format | None = None  # by default, from each file's name
     encoding: Name = "utf-8"
     unit: Literal["file", "line", "paragraph"] | None = None  # of text files; by default, the file
-    quoted: bool = True  # whether double quotes in a table enclose cells, or are text
+    quoted: bool | None = None  # whether double quotes in a table enclose cells, or are text
 
     dataset: Name | None = None  # on the Hub, or a folder
     subset: Name | None = None
@@ -142,8 +150,7 @@ class CorpusConfig(Settings):
 
 def without_credentials(text: str) -> str:
     """Drop the user, password and signed query of every URL in `text`."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"(https?://[^?\s]*)\?[^\s'\"]*", r"\1", text)
+    return _SIGNED_QUERY.sub(r"\1", _USER_AND_PASSWORD.sub("", text))
 
 
 def fixed_prefix(pattern: str) -> tuple[str, bool]:

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from pplflow.config.corpus import LABEL_OPTIONS
 from pplflow.config.errors import InputError
 from pplflow.config.locations import is_url
 from pplflow.config.suite import Config, SeriesConfig
@@ -35,24 +36,26 @@ class Flags:
 def load_config(file: str | os.PathLike[str] | None, flags: Flags | None = None) -> Config:
     flags = flags or Flags()
     here = Path.cwd()
-    folder = Path(file).expanduser().absolute().parent if file else here
-    settings = _read_yaml(Path(file).expanduser()) if file else {}
+    folder = _expanded(file).absolute().parent if file else here
+    settings = _read_yaml(_expanded(file)) if file else {}
     store_folder = folder if "store" in settings and not flags.store else here
     if flags.corpora:
-        settings["corpora"] = [{"path": path} for path in flags.corpora]
+        settings["corpora"] = list(flags.corpora)
     settings |= _given({"store": flags.store, "name": flags.suite})
     settings["scoring"] = _updated(settings.get("scoring") or {}, flags.scoring_settings)
     if isinstance(settings.get("corpora"), list):
-        settings["corpora"] = [_updated(c, flags.corpus_settings) for c in settings["corpora"]]
+        settings["corpora"] = [_corpus(c, flags.corpus_settings) for c in settings["corpora"]]
     try:
-        config = Config.model_validate(settings)
+        corpora = Config.model_validate(settings).corpora
+        # Validated again, since the full path can change a name: `*.txt` takes its folder's.
+        corpora = [corpus.anchored(here if flags.corpora else folder) for corpus in corpora]
+        config = Config.model_validate(settings | {"corpora": corpora})
     except ValidationError as error:
         raise InputError(f"{f'{file}: ' if file else ''}{_explain(error)}") from None
 
     store = config.store if is_url(config.store) else _absolute(config.store, store_folder)
-    corpora = [corpus.anchored(here if flags.corpora else folder) for corpus in config.corpora]
     series = [_anchored(series, folder) for series in config.series]
-    config = config.model_copy(update={"store": store, "corpora": corpora, "series": series})
+    config = config.model_copy(update={"store": store, "series": series})
     if flags.models:
         config = with_models(config, flags.models, here)
     tokenizer = flags.tokenizer and _model_location(flags.tokenizer, here)
@@ -111,7 +114,11 @@ def _model_location(model: str, folder: Path) -> str:
 
 
 def _absolute(path: str, folder: Path) -> str:
-    return os.path.normpath(folder / Path(path).expanduser())
+    return os.path.normpath(folder / _expanded(path))
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (`~odd` is a name, not an error)
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
@@ -120,6 +127,15 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
 
 def _updated(section: Any, values: dict[str, Any]) -> Any:
     return section | _given(values) if isinstance(section, dict) else section
+
+
+def _corpus(entry: Any, values: dict[str, Any]) -> Any:
+    """A bare path is a corpus too. A flag for a label replaces the file's way of finding it."""
+    entry = {"path": entry} if isinstance(entry, str) else entry
+    for options in LABEL_OPTIONS:
+        if isinstance(entry, dict) and _given(values).keys() & options:
+            entry = {key: value for key, value in entry.items() if key not in options}
+    return _updated(entry, values)
 
 
 def _explain(error: ValidationError) -> str:
@@ -159,7 +175,8 @@ def _read_yaml(file: Path) -> dict[str, Any]:
         raise InputError(f"cannot read the config {file}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{file}{line}: {error.problem}") from None
+        hint = "; put quotes around a glob that starts with *" if "alias" in str(error) else ""
+        raise InputError(f"{file}{line}: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{file} is not UTF-8 text: {str(error).splitlines()[0]}") from None
     if not isinstance(settings, dict):

@@ -7,7 +7,8 @@ from typing import Any
 from pplflow.config.errors import InputError
 from pplflow.corpora.text import Record
 
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "function": "tool"}
+_ROLES = {"human": "user", "prompter": "user", "function": "tool", "observation": "tool"}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant")
 
 
 def chat_text(messages: Any, tools: Any) -> str | None:

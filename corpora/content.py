@@ -8,7 +8,7 @@ from pplflow.config.choices import Kind
 from pplflow.config.corpus import CorpusConfig
 from pplflow.config.errors import InputError
 from pplflow.corpora.chat import chat_text
-from pplflow.corpora.fields import find_key, list_fields, required, required_text
+from pplflow.corpora.fields import MISSING, find_key, list_fields, look_up, required, required_text
 from pplflow.corpora.multiple_choice import Item, hellaswag_item, named_item
 from pplflow.corpora.sources import Part
 from pplflow.corpora.text import Record
@@ -40,6 +40,8 @@ def find_content(first: Record, part: Part, config: CorpusConfig) -> Content:
     if field is None and not config.completion and (content := _recognise(first, config)):
         return content
     field = field or _only_text_field(first, part)
+    if look_up(first, field) is MISSING:
+        raise _no_text_field(f"no field {field!r}", first, part)
     if config.completion:
         return Content("completion", {"text": field}, partial(_last_word, field))
     return Content("text", {"text": field}, partial(_plain, field))
@@ -70,10 +72,14 @@ def _only_text_field(first: Record, part: Part) -> str:
                 fields.append(key)
     if len(fields) == 1:
         return fields[0]
+    raise _no_text_field("no clear text field", first, part)
+
+
+def _no_text_field(problem: str, first: Record, part: Part) -> InputError:
     advice = "name it with --text-field or `text_field`"
     if part.format in ("csv", "tsv"):
         advice += ", and make sure that the first row is the header, with no title above it"
-    raise InputError(f"no clear text field among {list_fields(first)}; {advice}")
+    return InputError(f"{problem} among {list_fields(first)}; {advice}")
 
 
 def _named_choices(context: str, endings: str | tuple[str, ...], config: CorpusConfig) -> Content:

@@ -1,7 +1,10 @@
 """Find a record's fields by name, in any letter case, or by dotted path."""
 
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
+
+from pydantic_core import from_json
 
 from pplflow.config.errors import InputError
 from pplflow.corpora.text import Record
@@ -31,8 +34,16 @@ def look_up(node: Any, path: str) -> Any:
         return node[key]
     head, dot, rest = path.partition(".")
     if dot and (key := find_key(keys, head)) is not None:
-        return None if node[key] is None else look_up(node[key], rest)
+        return None if node[key] is None else look_up(as_object(node[key]), rest)
     return MISSING
+
+
+def as_object(value: Any) -> Any:
+    """Tables hold a nested object as JSON text."""
+    if isinstance(value, str) and value.startswith("{"):
+        with suppress(ValueError):
+            return from_json(value)
+    return value
 
 
 def required(record: Record, path: str) -> Any:

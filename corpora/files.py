@@ -17,6 +17,7 @@ from pplflow.config.errors import InputError
 from pplflow.config.locations import is_url
 
 _NEVER_DATA = {"_SUCCESS", "__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "pplflow-store"}
+_NEVER_DATA |= {"_metadata", "_common_metadata"}  # beside the Parquet files of Spark and Dask
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "Last-Modified", "created")
 
 
@@ -95,6 +96,8 @@ def _local_files(location: str) -> Iterator[File]:
         root = Path(fixed + "_").parent
         found = map(Path, sorted(glob.glob(location, recursive=True)))  # noqa: PTH207
         matches = [path for path in found if _NEVER_DATA.isdisjoint(path.parts[len(root.parts) :])]
+        looped = {each for each in {path.parent for path in matches} if _loops(each, root)}
+        matches = [path for path in matches if path.parent not in looped]
     for match in matches:
         # `**` lists what its folders hold by itself.
         if match.is_dir() and "**" in Path(location).parts[len(root.parts) :]:
@@ -107,6 +110,12 @@ def _local_files(location: str) -> Iterator[File]:
             version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             name = os.fsencode(path.relative_to(root).as_posix()).decode(errors="backslashreplace")
             yield File(str(path.absolute()), name, str(path), str(version))
+
+
+def _loops(folder: Path, root: Path) -> bool:
+    """Whether a glob came here by a link that leads back up."""
+    way = [each.resolve() for each in (folder, *folder.parents) if each.is_relative_to(root)]
+    return len(set(way)) < len(way)
 
 
 def _walk(path: Path, above: frozenset[Path]) -> Iterator[Path]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pplflow.config.corpus import CorpusConfig, LabelSource, stem
 from pplflow.config.errors import InputError
-from pplflow.corpora.fields import MISSING, find_key, is_null, look_up
+from pplflow.corpora.fields import MISSING, as_object, find_key, is_null, look_up
 from pplflow.corpora.sources import Part
 from pplflow.corpora.text import Record
 
@@ -113,7 +113,7 @@ def _at_path(path: str, role: str, used: dict[str, str]) -> Getter:
 
 def _within(container: str, role: str, used: dict[str, str]) -> Getter:
     def get(record: Record) -> Any:
-        inner = record[container]
+        inner = as_object(record[container])
         key = find_key(tuple(inner), *_USUAL_NAMES[role]) if isinstance(inner, dict) else None
         if key is None or isinstance(inner[key], list | dict):
             return None

@@ -55,8 +55,9 @@ class Corpus:
         self._unseen = {
             option: path for option in _OPTIONAL_FIELDS if (path := getattr(config, option))
         }
+        self._content_fields: dict[str, dict[str, None]] = {}  # files may differ in them
         self.empty = 0
-        self.fields: dict[str, str] = {}  # role -> the first field that filled it
+        self.fields: dict[str, str] = {}  # role -> the field that filled it
 
         parts = self._recognised_parts()
         first = next(parts, None)
@@ -86,8 +87,9 @@ class Corpus:
                     f"{self.kind}; give each kind a corpus of its own"
                 )
             for role, field in content.fields.items():
-                unit = f"each {config.unit or 'file'}"
-                self.fields.setdefault(role, unit if part.format == "text" else field)
+                used = self._content_fields.setdefault(role, {})
+                used[f"each {config.unit or 'file'}" if part.format == "text" else field] = None
+                self.fields[role] = ", ".join(used)
             yield from self._read_part(part, content, rows)
         if not self._has_content:
             raise InputError(f"{config.origin}: nothing to score, as all its texts are empty")

@@ -1,17 +1,19 @@
 """A corpus as parts: files or a dataset's split, each a stream of records."""
 
+import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from xxhash import xxh3_128_hexdigest
 
 from pplflow.config.corpus import CorpusConfig, Format
 from pplflow.config.errors import InputError
 from pplflow.corpora.files import DECOMPRESSORS, File, list_files
-from pplflow.corpora.hub import dataset_rows, is_saved_dataset
+from pplflow.corpora.hub import is_saved_dataset, open_split
 from pplflow.corpora.json_files import json_rows
 from pplflow.corpora.tables import csv_rows, parquet_rows
 from pplflow.corpora.text import Rows, read_blocks, text_rows
@@ -29,6 +31,7 @@ _SUFFIXES: dict[Format, str] = {
 _FORMATS = {suffix: form for form, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 # No suffix, a language as in `news.de` or `dev.deu_Latn`, or code as in `main.py`.
 _LIKELY_TEXT = re.compile(r"[^.]+|.*\.([a-z]{2}|[a-z]{2,3}[-_][a-z]{2,4})")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json", re.I)
 
 
@@ -49,8 +52,7 @@ class Part:
 def read_parts(config: CorpusConfig) -> Iterator[Part]:
     """Check the names of all files at once, then open each when its turn comes."""
     if config.path is None or is_saved_dataset(config.path):
-        split, rows = dataset_rows(config)
-        yield Part(split, f"dataset {config.origin}", None, "row", rows)
+        yield from _dataset_parts(config)
         return
     if config.split:
         raise InputError(
@@ -60,8 +62,25 @@ def read_parts(config: CorpusConfig) -> Iterator[Part]:
     if any(form != "text" for _, form in files):
         data = [pair for pair in files if not _ABOUT_THE_DATA.fullmatch(Path(pair[0].name).name)]
         files = data or files
+        for file, form in files:
+            if form == "text" and not _plain_name(file).endswith((".txt", ".md")):
+                raise InputError(
+                    f"{file.where}: lies beside JSON, Parquet or tables, so it may be no document; "
+                    "select the files with a glob, or set `format: text` to score them all as text"
+                )
     for file, form in files:
         yield _read_file(file, form, config)
+
+
+def _dataset_parts(config: CorpusConfig) -> Iterator[Part]:
+    split = open_split(config)
+    if not split.plain_files:
+        yield Part(split.name, f"dataset {config.origin}", None, "row", split.rows)
+    folder = os.path.commonprefix(split.plain_files).rpartition("/")[0]  # noqa: RUF071 (URLs too)
+    for location in split.plain_files:
+        for file in list_files(location):
+            named = replace(file, name=location.removeprefix(folder + "/"))
+            yield _read_file(named, _format_of(named), config)
 
 
 def source_signature(config: CorpusConfig) -> str | None:
@@ -108,11 +127,19 @@ def _read_file(file: File, form: Format, config: CorpusConfig) -> Part:
         counted_in, rows = json_rows(blocks, file.where)
     elif form == "text":
         first = next(blocks, "")
-        if first.startswith(('{"', '[{"')) and not (config.format or _named_format(file)):
+        if first.startswith(('{"', '[{"')) and not config.format:
             raise InputError(f"{file.where}: looks like JSON; set `format: json` or `format: text`")
         counted_in = "file" if config.unit in (None, "file") else "line"
         rows = text_rows(chain([first], blocks), file.where, config.unit)
     else:
         delimiter = "," if form == "csv" else "\t"
         counted_in, rows = "line", csv_rows(blocks, file.where, delimiter, quoted=config.quoted)
+    if columns := _partition_columns(file):
+        rows = ((number, columns | record) for number, record in rows)
     return Part(file.name, file.where, form, counted_in, rows)
+
+
+def _partition_columns(file: File) -> dict[str, str | None]:
+    """Spark, DuckDB and pyarrow move a column out of the files, into folders such as `lang=de`."""
+    pairs = (folder.split("=", 1) for folder in file.name.split("/")[:-1] if "=" in folder)
+    return {key: None if value == _NULL_PARTITION else unquote(value) for key, value in pairs}

@@ -15,7 +15,7 @@ _BATCH_BYTES = 1 << 20
 _MAX_BATCH_ROWS = 1024
 
 
-def csv_rows(blocks: Iterator[str], where: str, delimiter: str, *, quoted: bool) -> Rows:
+def csv_rows(blocks: Iterator[str], where: str, delimiter: str, *, quoted: bool | None) -> Rows:
     """Records named by the first row. Every cell is text: `NA` and `007` stay as they are."""
     rows = _cells(blocks, where, delimiter, quoted)
     header_line, header = next(rows, (0, []))
@@ -34,8 +34,8 @@ def csv_rows(blocks: Iterator[str], where: str, delimiter: str, *, quoted: bool)
                 f"has {len(names)}; remove any title above the header or note below the table, "
                 "and put quotes around cells that hold the delimiter"
             )
-        if cells == header and len(header) > 1:  # files that were joined end to end
-            continue
+        if cells[1:] == header[1:] != [] and cells[0].lstrip("\ufeff").strip('"') == header[0]:
+            continue  # the header again, in files that were joined end to end
         record = dict(zip(names, cells, strict=True))
         for index in unnamed:
             if not cells[index]:
@@ -44,7 +44,7 @@ def csv_rows(blocks: Iterator[str], where: str, delimiter: str, *, quoted: bool)
 
 
 def _cells(
-    blocks: Iterator[str], where: str, delimiter: str, quoted: bool
+    blocks: Iterator[str], where: str, delimiter: str, quoted: bool | None
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each with the line on which it starts."""
     first = next(blocks, "")
@@ -53,21 +53,44 @@ def _cells(
         with suppress(csv.Error):  # one column has no delimiter
             delimiter = csv.Sniffer().sniff(header, delimiters=",;\t|").delimiter
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
+    in_doubt = quoted is None and delimiter == "\t" and '"' not in header
+    row_lines: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for text in split_lines(chain([first], blocks), where):
+            row_lines.append(text)
+            yield text + "\n"
+
     reader = csv.reader(
-        (line + "\n" for line in split_lines(chain([first], blocks), where)),
+        lines(),
         delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL,
         skipinitialspace=0 < header.count(delimiter) == header.count(delimiter + " "),
         strict=True,
     )
     line = 1
     try:
         for cells in reader:
+            if in_doubt and _quotes_may_be_text(row_lines, cells):
+                raise InputError(
+                    f"{where}, line {line}: the quotes here may enclose a cell or be part of the "
+                    "text; set `quoted: true` or `quoted: false`"
+                )
+            row_lines.clear()
             if cells == [""] or any(map(str.strip, cells)):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{where}, line {line}: {_explain(error)}") from None
+
+
+def _quotes_may_be_text(lines: list[str], cells: list[str]) -> bool:
+    """Most TSV files quote nothing, and there a speech of several lines would become one row."""
+    return (
+        any(line.startswith('"') or '\t"' in line for line in lines)
+        and not any('""' in line for line in lines)
+        and all(line.count("\t") + 1 == len(cells) for line in lines if line)
+    )
 
 
 def _explain(error: csv.Error) -> str:

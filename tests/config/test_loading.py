@@ -47,6 +47,16 @@ def test_a_flag_changes_one_setting_and_keeps_the_rest(load):
     assert (scoring.window, scoring.stride) == (32, 8)
 
 
+def test_a_flag_for_a_label_replaces_the_files_way_of_finding_it(load):
+    flags = Flags(corpus_settings={"language_field": "lang", "domain_field": None})
+    [corpus] = load("corpora: [{path: a.txt, language: en, domain: law}]", flags).corpora
+    assert (corpus.language, corpus.language_field, corpus.domain) == (None, "lang", "law")
+
+
+def test_a_tilde_that_is_no_home_is_part_of_a_name(load, tmp_path):
+    assert load(CORPUS + "store: ~no-such-user").store == f"{tmp_path}/project/~no-such-user"
+
+
 def test_a_model_stays_in_the_series_whose_glob_covers_it(load, tmp_path):
     folder = tmp_path / "odd [1]"
     for name in ("runs/checkpoint-1", "other"):
@@ -91,6 +101,8 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         (CORPUS + "scoring:\n\twindow: 8", "line 3"),
         (CORPUS + "name: !!python/name:os.system", "line 2"),
         ("corpora: [{path: a/x.txt}, {path: b/x.txt}]", "2 corpora are called 'x'"),
+        ("corpora: ['*.jsonl', ../project.txt]", "2 corpora are called 'project'"),
+        ("corpora:\n- path: *.jsonl", "put quotes around a glob"),
         ("corpora: a.txt", "corpora"),
         ("", "holds no settings"),
         (b"name: caf\xe9", "not UTF-8"),

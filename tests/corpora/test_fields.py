@@ -65,6 +65,20 @@ def test_files_of_one_corpus_may_differ_in_their_fields(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [{"text": "one"}])
     write_jsonl(tmp_path / "b.jsonl", [{"article": "two or more words", "extra": 1}])
     assert texts(tmp_path) == ["one", "two or more words"]
+    corpus = open_corpus(tmp_path)
+    list(corpus.documents)
+    assert corpus.fields == {"text": "text, article"}
+
+
+def test_labels_are_found_in_meta_that_is_json_text(jsonl):
+    path = jsonl({"text": "a", "meta": '{"lang": "de", "set": "law"}'}, {"text": "b", "meta": "{"})
+    labels = [(d.language, d.domain) for d in read(path, domain_field="meta.set")]
+    assert labels == [("de", "law"), ("unknown", "news")]
+
+
+def test_the_assistant_is_known_by_its_other_names(jsonl):
+    chats = ({"conversations": [{"from": name, "value": "a"}]} for name in ("ChatGPT", "bot"))
+    assert len(read(jsonl(*chats))) == 2
 
 
 def test_repeats_lose_no_document(jsonl):

@@ -99,6 +99,7 @@ def test_text_files_are_cut_by_unit(tmp_path, unit, expected, mark, end):
         "id, text\n1, one\n2, two",
         "id,text\r1,one\r2,two\r",
         "id,text\n1,one\nid,text\n2,two\n",
+        "\ufeffid,text\n1,one\n\ufeffid,text\n2,two\n",
         ",id,text,,\n0,1,one,,\n1,2,two,,\n",
     ],
 )
@@ -111,6 +112,25 @@ def test_quotes_in_a_table_can_be_text(tmp_path):
     path = write(tmp_path / "a.tsv", 'id\ttext\n1\t"Hello," she said\n')
     assert "quoted: false" in refusal(path)
     assert texts(path, quoted=False) == ['"Hello," she said']
+
+
+def test_a_speech_over_two_rows_of_a_tsv_is_never_merged_unasked(tmp_path):
+    path = write(tmp_path / "a.tsv", 'id\ttext\n1\t"We will.\n2\tWe must."\n')
+    assert "line 2: the quotes here" in refusal(path)
+    assert texts(path, quoted=False) == ['"We will.', 'We must."']
+    assert texts(path, quoted=True) == ["We will.\n2\tWe must."]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_tsv_that_a_library_quoted_needs_no_option(tmp_path, quoting):
+    written = ["plain", '"Yes."', "two\n\nlines", "a\ttab"]
+    table = as_table([{"id": 1, "text": t} for t in written], delimiter="\t", quoting=quoting)
+    assert texts(write(tmp_path / "a.tsv", table)) == written
+
+
+def test_a_title_is_named_as_the_cause_when_the_text_field_is_given(tmp_path):
+    path = write(tmp_path / "a.csv", "My corpus,\nid,words\n1,a\n")
+    assert "title above" in refusal(path, text_field="words")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
@@ -149,6 +169,7 @@ BAD_FILES = [
     ("a.parquet", b"not Parquet", "a.parquet: cannot be read"),
     ("a.xlsx", b"PK", "unknown format"),
     ("part-00000", GOOD, "looks like JSON"),
+    ("a.jsonl.train", GOOD, "looks like JSON"),
 ]
 
 

@@ -13,7 +13,7 @@ import pytest
 from corpus_files import read, refusal, texts, write, write_jsonl
 from pydantic import ValidationError
 
-from pplflow.config.corpus import CorpusConfig
+from pplflow.config.corpus import CorpusConfig, without_credentials
 from pplflow.config.errors import InputError
 from pplflow.corpora.reader import check_corpus, source_signature
 
@@ -51,6 +51,24 @@ def test_labels_come_from_folder_and_file_names(tree):
 def test_a_link_back_up_repeats_nothing(tree):
     (tree / "en" / "loop").symlink_to(tree)
     assert len(read(tree)) == 3
+    assert len(read(CorpusConfig(path="**/*.txt").anchored(tree).path)) == 3
+
+
+def test_a_partitioned_table_keeps_the_column_that_became_folders(tmp_path):
+    table = pa.table({"text": ["a", "b", "c"], "lang": ["de", "pt br", None]})
+    pq.write_to_dataset(table, tmp_path, partition_cols=["lang"])
+    pq.write_metadata(table.schema, tmp_path / "_common_metadata")
+    labels = {document.text: document.language for document in read(tmp_path)}
+    assert labels == {"a": "de", "b": "pt br", "c": "unknown"}
+
+
+def test_a_script_beside_data_files_is_not_scored_unasked(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"text": "data"}])
+    write(tmp_path / "b.txt", "prose")
+    assert texts(tmp_path) == ["data", "prose"]
+    write(tmp_path / "download.py", "pass")
+    assert "download.py: lies beside" in refusal(tmp_path)
+    assert len(texts(tmp_path, format="text")) == 3
 
 
 def test_notes_beside_data_files_are_not_scored(tmp_path):
@@ -122,6 +140,23 @@ def test_a_signed_url_is_read_and_its_secrets_never_shown(tmp_path):
     assert "secret" not in message + CorpusConfig(path=url).origin
 
 
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://key:se/cret@bucket/a.txt", "s3://bucket/a.txt"),
+        ("ftp://me@work:se@cret@host/a.txt", "ftp://host/a.txt"),
+        ("ftp://me:se?cret@host/a.txt", "ftp://host/a.txt"),
+        ("az://box/a.txt?sv=1&sig=secret", "az://box/a.txt"),
+        ("HTTPS://host/a.txt?secret", "HTTPS://host/a.txt"),
+        ("http://host:80/a@1/b.txt", "http://host:80/a@1/b.txt"),
+        ("s3://bucket/part-?.txt", "s3://bucket/part-?.txt"),
+        ("hf://datasets/org/name@v1/a.txt", "hf://datasets/org/name@v1/a.txt"),
+    ],
+)
+def test_a_url_loses_its_credentials_and_nothing_else(url, shown):
+    assert without_credentials(url) == shown
+
+
 CARD = """---
 configs:
 - config_name: en
@@ -149,6 +184,33 @@ def test_a_dataset_repository_is_read_by_subset_and_split(tmp_path, datasets):
     assert texts(dataset=repository, subset="fr") == ["fr", "007"]
     assert "one of train, test" in refusal(dataset=repository, subset="en")
     assert "'de'" in refusal(dataset=repository, subset="de")
+
+
+def test_the_tables_and_json_of_a_dataset_keep_their_text(tmp_path, datasets):
+    write(tmp_path / "tables/de/test.tsv", "text\tn\nNA\t1\n")
+    write(tmp_path / "tables/en/test.tsv", "text\tn\n007\t2\n")
+    found = [(document.doc_id, document.text) for document in read(dataset=tmp_path / "tables")]
+    assert found == [("de/test.tsv:2", "NA"), ("en/test.tsv:2", "007")]
+    write_jsonl(tmp_path / "json/test.jsonl", [{"text": "2020-01-02"}])
+    assert texts(dataset=tmp_path / "json") == ["2020-01-02"]
+    assert "remove `revision`" in refusal(dataset=tmp_path / "json", revision="v1")
+
+
+def test_a_card_may_say_how_to_parse_its_tables(tmp_path, datasets):
+    card = "---\nconfigs: [{config_name: a, data_files: a.csv, column_names: [n, text]}]\n---\n"
+    write(tmp_path / "repo/README.md", card)
+    write(tmp_path / "repo/a.csv", "1,NA\n2,words\n")
+    assert texts(dataset=tmp_path / "repo") == ["NA", "words"]
+
+
+def test_a_saved_dataset_gives_class_names_whatever_its_format(tmp_path, datasets):
+    columns = {"text": ["a", "b"], "lang": ["en", "de"], "ends": [["x", "y"]] * 2, "key": [2, 1]}
+    dataset = datasets.Dataset.from_dict(columns).class_encode_column("lang")
+    dataset = dataset.class_encode_column("key").with_format("numpy", columns=["text"])
+    dataset.save_to_disk(tmp_path / "saved")
+    fields = {"context_field": "text", "endings_field": "ends", "answer_field": "key"}
+    found = [(d.language, d.answer) for d in read(tmp_path / "saved", **fields)]
+    assert found == [("en", 1), ("de", 0)]
 
 
 def test_a_saved_dataset_is_read_by_its_path(tmp_path, datasets):
