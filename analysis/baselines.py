@@ -36,13 +36,13 @@ class Memory:
         self.levels = levels
         self.noise = np.full(count, np.nan)
         self._steps, self._stretches, self._records = np.full((3, *levels.shape), np.nan)
-        self._best, self._best_single = np.full((2, count), np.nan)
+        self._best, self._best_single = np.full(count, np.nan), np.full(count, np.nan)
         self._best_at, self._best_single_at = np.zeros((2, count), np.intp)
         self._owed = np.zeros(count)
 
     @property
     def known(self) -> Flags:
-        return ~np.isnan(self.noise + self._best)
+        return np.asarray(~np.isnan(self.noise + self._best))
 
     def observe(self, at: int, forget: Flags) -> None:
         """Take in a checkpoint's levels, before it is judged."""

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pplflow.analysis.pairing import Pairs, by_documents, estimate
 from pplflow.analysis.scored import METRICS, Slice
@@ -95,7 +96,7 @@ def slice_changes(
         allowed = np.select([is_ppl, is_bpb], [math.log1p(share), share * before], share)
         beyond = holm(found.p_above(allowed)) < ALPHA
         exceeds = (findings == "broken") | (beyond & (findings != "negligible"))
-    table = {
+    table: dict[str, NDArray[Any]] = {
         "metric": np.where(is_bpb, "bpb", np.array(METRICS)[metrics]),
         "finding": findings,
         "documents": documents.astype(int),
@@ -103,7 +104,7 @@ def slice_changes(
         "candidate": level(after),
         "change": change(found.mean),
         **{
-            name: np.where(np.isnan(p), None, values)  # type: ignore[call-overload]
+            name: np.ma.array(values, mask=np.isnan(p))
             for name, values in (("low", low), ("high", high), ("p", p))
         },
         "share_worse": worse / documents,

@@ -16,6 +16,7 @@ from pplflow.analysis.scored import Scored, read_scored, readable_store
 from pplflow.analysis.timeline import Timeline, commits_in_use
 from pplflow.analysis.verdicts import (
     SliceVerdict,
+    Verdict,
     VerdictHistory,
     judge_timeline,
     no_history,
@@ -66,7 +67,7 @@ def check_store(
         commits = read_scored(connection, series=series, checkpoints=extra)
         failures = run_query(connection, "failed_checkpoints", series=series)
         judged_at = {
-            (row["series"], row["suite"], row["checkpoint"]): row["judged_at"]
+            ((row["series"], row["suite"]), row["checkpoint"]): row["judged_at"]
             for row in run_query(connection, "first_judged")
         }
     pinned = [commit for commit in commits if commit.checkpoint == settings.baseline]
@@ -81,19 +82,22 @@ def check_store(
     places = {(c.series, c.suite) for c in commits} | {(f["series"], f["suite"]) for f in failures}
     reader = LossReader(Store.open(store))
     checks = []
-    for place in sorted(places):
-        if series not in (None, place[0]) or suite not in (None, place[1]):
+    for its_series, its_suite in sorted(places):
+        if series not in (None, its_series) or suite not in (None, its_suite):
             continue
-        lineage, rollbacks = surviving(checkpoints_of(by_series[place[0]]))
-        history = _history(reader, by_series[place[0]], lineage, place[1], pinned, settings)
+        place, own = (its_series, its_suite), by_series[its_series]
+        lineage, rollbacks = surviving(checkpoints_of(own))
+        history = _history(reader, own, lineage, its_suite, pinned, settings)
         failed = _failures([f for f in failures if (f["series"], f["suite"]) == place], lineage)
         if history.checkpoints or failed:
-            times = [judged_at.get((*place, c.name), np.inf) for c in history.checkpoints]
+            seen = _last_seen([judged_at.get((place, c.name), np.inf) for c in history.checkpoints])
             notes = _notes(history, lineage, rollbacks)
-            max_age = (
-                max_age_hours.get(place[0]) if isinstance(max_age_hours, Mapping) else max_age_hours
+            age = (
+                max_age_hours.get(its_series)
+                if isinstance(max_age_hours, Mapping)
+                else max_age_hours
             )
-            checks.append(_conclude(*place, history, _last_seen(times), failed, notes, max_age))
+            checks.append(_conclude(its_series, its_suite, history, seen, failed, notes, age))
     return checks
 
 
@@ -186,7 +190,7 @@ def _conclude(
     slices = history.slices_at(len(history.checkpoints) - 1)
     counts = Counter(row.verdict for row in slices)
 
-    def share(verdict: Any) -> str:
+    def share(verdict: Verdict) -> str:
         return f"{counts[verdict]} of {len(slices)} slices"
 
     findings: dict[Status, str] = {}

@@ -9,7 +9,7 @@ import numpy as np
 from pplflow.analysis.losses import LossReader, TokenLosses
 from pplflow.analysis.pairing import Pairs, pair
 from pplflow.analysis.scored import Scored, Slice
-from pplflow.analysis.statistics import Floats, Indices
+from pplflow.analysis.statistics import Floats, Indices, sums_by
 from pplflow.storage.store import Store
 
 PASSAGE_TOKENS = 32
@@ -103,7 +103,7 @@ def explain(pairs: Pairs, labels: Slice) -> Explanation:
         return Explanation(*found, note=f"the token losses of {pruned} have been pruned")
 
     by_token = after.nll - before.nll
-    by_type, counts = np.bincount(after.ids, by_token), np.bincount(after.ids, after.scored)
+    by_type, counts = sums_by(after.ids, by_token), sums_by(after.ids, after.scored)
     top = _largest(by_type * direction)
     token_types = [
         TokenTypeChange(

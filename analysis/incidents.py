@@ -40,7 +40,7 @@ def find_incidents(history: VerdictHistory, seen: int) -> list[Incident]:
     # A gradual fault turns slices red on different nights, after the same last good one.
     by_start: dict[int, list[_Episode]] = {}
     by_last_good: dict[int, list[_Episode]] = {}
-    groups = []
+    groups: list[list[_Episode]] = []
     for episode in _episodes(history):
         group = by_start.get(episode.start) or by_last_good.get(episode.last_good)
         if not group or (episode.start not in by_start and group[0].end < episode.start):

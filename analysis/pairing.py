@@ -8,7 +8,15 @@ import numpy as np
 
 from pplflow.analysis.losses import LossReader
 from pplflow.analysis.scored import METRICS, Scored, columns_of
-from pplflow.analysis.statistics import MIN_CLUSTERS, Estimates, Flags, Floats, Indices, clustered
+from pplflow.analysis.statistics import (
+    MIN_CLUSTERS,
+    Estimates,
+    Flags,
+    Floats,
+    Indices,
+    clustered,
+    sums_by,
+)
 
 BLOCK_TOKENS = 128
 
@@ -46,7 +54,7 @@ class Pairs:
     def per_column(self, values: Floats | Flags) -> Floats:
         """Add up documents x metrics."""
         columns = columns_of(self.slice_ids).ravel()
-        return np.bincount(columns, values.ravel(), self.column_count).astype(np.float64)
+        return sums_by(columns, values.ravel(), self.column_count)
 
 
 def pair(
@@ -87,7 +95,7 @@ def by_documents(pairs: Pairs, clusters: Indices | None = None) -> Estimates:
             clusters * pairs.column_count + slice_ids, return_index=True, return_inverse=True
         )
         differences, units = (
-            np.column_stack([np.bincount(merged, metric) for metric in values.T])
+            np.column_stack([sums_by(merged, metric) for metric in values.T])
             for values in (differences, units)
         )
         slice_ids = slice_ids[firsts]
@@ -122,8 +130,8 @@ def _by_blocks(pairs: Pairs, documents: Indices) -> Estimates | None:
     # Neighbouring blocks share a topic, so a long text gets longer blocks rather than more.
     count = min(len(differences) // BLOCK_TOKENS, 3 * MIN_CLUSTERS)
     blocks = np.arange(len(differences)) * count // len(differences)
-    sums, sizes = np.bincount(blocks, differences), np.bincount(blocks)
-    return clustered(sums.astype(float), sizes.astype(float), np.zeros(count, np.intp), 1)
+    sizes = sums_by(blocks, np.ones(len(blocks)))
+    return clustered(sums_by(blocks, differences), sizes, np.zeros(count, np.intp), 1)
 
 
 def _positions(keys: Indices, among: Indices) -> Indices:

@@ -66,7 +66,8 @@ class Judged:
 
     @classmethod
     def blank(cls, shape: tuple[int, ...]) -> "Judged":
-        return cls(np.zeros(shape, np.intp), *np.zeros((3, *shape)), np.zeros(shape, np.intp))
+        change, band, detectable = np.zeros((3, *shape))
+        return cls(np.zeros(shape, np.intp), change, band, detectable, np.zeros(shape, np.intp))
 
 
 # (checkpoint, slices, each baseline's last checkpoint, its length) -> the paired changes
@@ -159,7 +160,7 @@ def _confirmed(
     """Which suspects the documents bear out."""
     then = curves.setups[np.minimum(baseline.end, at), np.arange(len(red))]
     # Documents are read only to open an incident, or where they have changed since.
-    sure = suspect & red & (curves.setups[at] == then)
+    sure: Flags = suspect & red & (curves.setups[at] == then)
     if len(asked := np.flatnonzero(suspect & ~sure)):
         paired = test(at, asked, baseline.end[asked], baseline.length[asked])
         p = np.where(curves.setups[at] >= 0, 1.0, np.nan)

@@ -54,7 +54,7 @@ def clustered(differences: Floats, weights: Floats, groups: Indices, count: int)
     """
 
     def per_group(values: Floats) -> Floats:
-        return np.bincount(groups, values, count).astype(np.float64)
+        return sums_by(groups, values, count)
 
     total = per_group(weights)
     clusters = per_group(np.sign(weights))
@@ -63,6 +63,10 @@ def clustered(differences: Floats, weights: Floats, groups: Indices, count: int)
     variance = per_group(moves**2) * (clusters - 1) / clusters
     freedom = np.where(clusters > 1, clusters - 1, np.nan)
     return Estimates(mean, np.where(clusters > 1, np.sqrt(variance), np.nan), freedom, clusters)
+
+
+def sums_by(groups: NDArray[np.integer], values: Floats | Flags, count: int = 0) -> Floats:
+    return np.bincount(groups, values, count).astype(np.float64, copy=False)
 
 
 def holm(p: Floats) -> Floats:

@@ -160,7 +160,7 @@ def judge_timeline(
 
     means = timeline.means[: timeline.length, columns]
     all_slices = timeline.commits[0][0].all_slices
-    labels = (divmod(column, len(METRICS)) for column in columns)
+    labels = (divmod(int(column), len(METRICS)) for column in columns)
     return VerdictHistory(
         checkpoints,
         [commits[0] for commits in timeline.commits[: timeline.length]],
