@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from pplflow.config.corpus import LABEL_OPTIONS
+from pplflow.config.corpus import LABEL_OPTIONS, stem
 from pplflow.config.errors import InputError
 from pplflow.config.locations import is_url
 from pplflow.config.suite import Config, SeriesConfig
@@ -35,6 +35,8 @@ class Flags:
 
 def load_config(file: str | os.PathLike[str] | None, flags: Flags | None = None) -> Config:
     flags = flags or Flags()
+    if file and (flags.models or flags.corpora) and _is_data(Path(file)):
+        raise InputError(f"{file} is no config: put quotes around a glob, or repeat the flag")
     here = Path.cwd()
     folder = _expanded(file).absolute().parent if file else here
     settings = _read_yaml(_expanded(file)) if file else {}
@@ -91,6 +93,11 @@ def matches_of(location: str) -> list[str]:
         return [location]
     paths = map(Path, glob.glob(location, recursive=True))  # noqa: PTH207
     return sorted(str(path) for path in paths if path.is_dir())
+
+
+def _is_data(path: Path) -> bool:
+    """A shell expands `--corpus *.txt`, which leaves the second match in the config's place."""
+    return path.is_dir() or (stem(path.name) != path.name and path.suffix != ".json")
 
 
 def _anchored(series: SeriesConfig, folder: Path) -> SeriesConfig:
@@ -179,6 +186,8 @@ def _read_yaml(file: Path) -> dict[str, Any]:
         raise InputError(f"{file}{line}: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{file} is not UTF-8 text: {str(error).splitlines()[0]}") from None
+    except ValueError as error:  # from a tag such as `!!int`
+        raise InputError(f"{file}: {error}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{file} holds no settings: expected keys such as `corpora` and `series`")
     return settings

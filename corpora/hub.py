@@ -13,7 +13,7 @@ from pplflow.corpora.files import reading
 from pplflow.corpora.text import Rows
 
 _BATCH_ROWS = 256
-_PLAIN_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv)(\.(gz|zstd?|bz2|xz))?")
+_PLAIN_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|txt)(\.(gz|zstd?|bz2|xz))?")
 _NOT_ABOUT_PARSING = {"name", "version", "data_dir", "data_files", "description", "features"}
 
 

@@ -88,7 +88,8 @@ class Corpus:
                 )
             for role, field in content.fields.items():
                 used = self._content_fields.setdefault(role, {})
-                used[f"each {config.unit or 'file'}" if part.format == "text" else field] = None
+                unit = f"each {config.unit or part.counted_in}"
+                used[unit if part.format == "text" else field] = None
                 self.fields[role] = ", ".join(used)
             yield from self._read_part(part, content, rows)
         if not self._has_content:

@@ -77,10 +77,11 @@ def _dataset_parts(config: CorpusConfig) -> Iterator[Part]:
     if not split.plain_files:
         yield Part(split.name, f"dataset {config.origin}", None, "row", split.rows)
     folder = os.path.commonprefix(split.plain_files).rpartition("/")[0]  # noqa: RUF071 (URLs too)
+    by_line = config.model_copy(update={"unit": "line"})  # as `datasets` reads text files
     for location in split.plain_files:
         for file in list_files(location):
             named = replace(file, name=location.removeprefix(folder + "/"))
-            yield _read_file(named, _format_of(named), config)
+            yield _read_file(named, _format_of(named), by_line)
 
 
 def source_signature(config: CorpusConfig) -> str | None:

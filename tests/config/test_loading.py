@@ -57,6 +57,11 @@ def test_a_tilde_that_is_no_home_is_part_of_a_name(load, tmp_path):
     assert load(CORPUS + "store: ~no-such-user").store == f"{tmp_path}/project/~no-such-user"
 
 
+def test_a_glob_that_the_shell_expanded_is_named_as_the_cause():
+    with pytest.raises(InputError, match="put quotes around a glob"):
+        load_config("b.jsonl", Flags(corpora=["a.jsonl"]))
+
+
 def test_a_model_stays_in_the_series_whose_glob_covers_it(load, tmp_path):
     folder = tmp_path / "odd [1]"
     for name in ("runs/checkpoint-1", "other"):
@@ -104,6 +109,7 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ("corpora: ['*.jsonl', ../project.txt]", "2 corpora are called 'project'"),
         ("corpora:\n- path: *.jsonl", "put quotes around a glob"),
         ("corpora: a.txt", "corpora"),
+        (CORPUS + "name: !!int x", "'x'"),
         ("", "holds no settings"),
         (b"name: caf\xe9", "not UTF-8"),
     ],

@@ -193,6 +193,8 @@ def test_the_tables_and_json_of_a_dataset_keep_their_text(tmp_path, datasets):
     assert found == [("de/test.tsv:2", "NA"), ("en/test.tsv:2", "007")]
     write_jsonl(tmp_path / "json/test.jsonl", [{"text": "2020-01-02"}])
     assert texts(dataset=tmp_path / "json") == ["2020-01-02"]
+    write(tmp_path / "lines/test.txt", "\ufeffone\r\ntwo\r\n")
+    assert texts(dataset=tmp_path / "lines") == ["one", "two"]
     assert "remove `revision`" in refusal(dataset=tmp_path / "json", revision="v1")
 
 
