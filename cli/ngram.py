@@ -6,7 +6,14 @@ from typing import Annotated
 
 from typer import Option
 
-from pplflow.cli.options import CorpusOption, EncodingOption, TextFieldOption, UnitOption
+from pplflow.cli.options import (
+    CorpusOption,
+    EncodingOption,
+    FormatOption,
+    QuotedOption,
+    TextFieldOption,
+    UnitOption,
+)
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +27,20 @@ def ngram(
     text_field: TextFieldOption = None,
     unit: UnitOption = None,
     encoding: EncodingOption = None,
+    format: FormatOption = None,
+    quoted: QuotedOption = None,
 ) -> None:
     """Fit an n-gram baseline, to be scored like any checkpoint."""
     from pplflow.config.loading import Flags, load_config
     from pplflow.tasks.baseline import fit_baseline
 
-    settings = {"text_field": text_field, "unit": unit, "encoding": encoding}
+    settings = {
+        "text_field": text_field,
+        "unit": unit,
+        "encoding": encoding,
+        "format": format,
+        "quoted": quoted,
+    }
     config = load_config(None, Flags(corpora=corpus or (), corpus_settings=settings))
     fit_baseline(config.corpora, tokenizer, output, order)
     log.info("saved the baseline in %s", output)

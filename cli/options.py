@@ -20,3 +20,9 @@ UnitOption = Annotated[
     str | None, typer.Option(help="A document of a text file: file, line or paragraph.")
 ]
 EncodingOption = Annotated[str | None, typer.Option(help="Of the corpus files. Default: utf-8.")]
+FormatOption = Annotated[
+    str | None, typer.Option(help="json, parquet, csv, tsv or text. Default: by file name.")
+]
+QuotedOption = Annotated[
+    bool | None, typer.Option(help="Whether double quotes in a table enclose cells.")
+]

@@ -10,6 +10,8 @@ from typer import Option
 from pplflow.cli.options import (
     CorpusOption,
     EncodingOption,
+    FormatOption,
+    QuotedOption,
     StoreOption,
     TextFieldOption,
     UnitOption,
@@ -37,6 +39,11 @@ def run(
     domain_field: Annotated[str | None, Option(help="The field of the domain.")] = None,
     unit: UnitOption = None,
     encoding: EncodingOption = None,
+    format: FormatOption = None,
+    quoted: QuotedOption = None,
+    completion: Annotated[
+        str | None, Option(help="last-word: score only the last word of each text.")
+    ] = None,
     protocol: Annotated[ProtocolName | None, Option(help="Default: sliding.")] = None,
     window: Annotated[int | None, Option(help="Default: the model's limit, up to 2048.")] = None,
     stride: Annotated[int | None, Option(help="Default: half the window.")] = None,
@@ -74,6 +81,9 @@ def run(
             "domain_field": domain_field,
             "unit": unit,
             "encoding": encoding,
+            "format": format,
+            "quoted": quoted,
+            "completion": completion,
         },
         scoring_settings={
             "protocol": protocol,

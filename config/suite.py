@@ -119,7 +119,10 @@ class Config(Settings):
     def _names_differ(cls, corpora: list[CorpusConfig]) -> list[CorpusConfig]:
         for label, count in Counter(corpus.label for corpus in corpora).items():
             if count > 1:
-                raise ValueError(f"{count} corpora are called '{label}': name each in a config")
+                raise ValueError(
+                    f"{count} corpora are called '{label}': name each in a config, or make them "
+                    "one with a quoted glob"
+                )
         return corpora
 
     @field_serializer("corpora", when_used="json")
