@@ -70,7 +70,9 @@ def talking_to(url: str) -> Iterator[None]:
 
 
 def _serve(descriptor: int) -> None:
-    folder = tempfile.mkdtemp(prefix="pplflow-prefect-")
+    # In memory if possible: a full disk should be reported by the store, in one line.
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    folder = tempfile.mkdtemp(prefix="pplflow-prefect-", dir=memory)
 
     def leave() -> None:
         shutil.rmtree(folder, ignore_errors=True)

@@ -57,12 +57,14 @@ class Cluster(Workers):
         try:
             # As one opaque value: Dask would look inside containers for tasks of its own.
             future = self._connected().submit(partial(_serve, *request), pure=False)
+            finished = threading.Event()
+            future.add_done_callback(lambda _: finished.set())
             try:
-                while True:
+                # Not `result(timeout)`, which may time out halfway through fetching the value.
+                while not future.done():
                     self._raise_if_stopped(stop)
-                    with suppress(TimeoutError):
-                        value, tokens = future.result(POLL_SECONDS)
-                        break
+                    finished.wait(POLL_SECONDS)
+                value, tokens = future.result()
             finally:
                 future.release()
         except PplflowError:
