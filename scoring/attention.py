@@ -24,6 +24,8 @@ _NAME = "pplflow"
 # Arguments that do not change the result. The span comes from the mask, as it does in eager.
 _IGNORED = {"dropout", "position_ids", "cache_position", "sliding_window", "logits_to_keep"}
 _MOST_KEPT_MASK_CELLS = 2**25
+_CPU_BLOCK_ROWS = 64
+_GPU_BLOCK_ROWS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,10 +136,11 @@ def _attend(
 
     if query.device.type != "cpu" or not standard:  # only the CPU kernel shares key heads well
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    key, value = key.contiguous(), value.contiguous()
+    if packing.batch.longest > 8 * _CPU_BLOCK_ROWS:  # each key is read often enough to repay it
+        key, value = key.contiguous(), value.contiguous()
     output = query.new_empty(1, query.shape[2], query.shape[1], value.shape[-1])
     for block in packing.blocks(span, query):
-        q, k, v = query[:, :, block.queries], key[:, :, block.keys], value[:, :, block.keys]
+        q, k, v = query[:, :, block.queries], _rows(key, block.keys), _rows(value, block.keys)
         if standard:
             mixed = scaled_dot_product_attention(
                 q, k, v, block.bias, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
@@ -159,7 +162,7 @@ def _weights(logits: Tensor, bias: Tensor, softcap: float | None, sinks: Tensor 
 
 def _cut_into_blocks(batch: Batch, span: int | None, query: Tensor) -> Iterator[_Block]:
     """Small blocks skip nearly all of the hidden half, which the CPU's causal kernel does not."""
-    height = 128 if query.device.type == "cpu" else 1024
+    height = _CPU_BLOCK_ROWS if query.device.type == "cpu" else _GPU_BLOCK_ROWS
     until, positions = (send(x, query.device) for x in (batch.until, batch.positions))
     rows = torch.arange(len(until), device=query.device)
     for start in range(0, len(rows), height):
@@ -179,6 +182,12 @@ def _selector(rows: Indices, device: torch.device) -> slice | Tensor:
     if np.all(np.diff(rows) == 1):
         return slice(int(rows[0]), int(rows[-1]) + 1)
     return send(rows, device)
+
+
+def _rows(states: Tensor, rows: slice | Tensor) -> Tensor:
+    if isinstance(rows, slice):
+        return states[:, :, rows]
+    return states[0].transpose(0, 1).index_select(0, rows).transpose(0, 1)[None]
 
 
 def _has_flash(query: Tensor, value: Tensor) -> bool:
@@ -211,8 +220,8 @@ def _flash(
     # Its causal mask is aligned to the last key, so new rows see the whole shared prefix.
     output: Tensor = torch.ops.aten._flash_attention_forward(
         query[0].transpose(0, 1),
-        key[0].transpose(0, 1)[ragged.keys],
-        value[0].transpose(0, 1)[ragged.keys],
+        _rows(key, ragged.keys)[0].transpose(0, 1),
+        _rows(value, ragged.keys)[0].transpose(0, 1),
         ragged.query_starts,
         ragged.key_starts,
         ragged.longest,

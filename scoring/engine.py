@@ -5,7 +5,7 @@ import logging
 import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -157,14 +157,15 @@ def _per_window(
 def _unwrapped(model: PreTrainedModel) -> PreTrainedModel:
     """The model inside torch.compile and the data-parallel wrappers."""
     parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-    inner = model.module if isinstance(model, parallel) else model._modules.get("_orig_mod")
+    inner: Any = model.module if isinstance(model, parallel) else model._modules.get("_orig_mod")
     return model if inner is None else _unwrapped(inner)
 
 
 def _vocabulary(model: PreTrainedModel) -> int:
     """How many ids the model can both read and predict."""
-    layers = (model.get_input_embeddings(), model.get_output_embeddings())
-    sizes = [len(layer.weight) for layer in layers if hasattr(layer, "weight")]
+    layers: Any = (model.get_input_embeddings(), model.get_output_embeddings())
+    weights = [layer.weight for layer in layers if hasattr(layer, "weight")]
+    sizes = [len(weight) for weight in weights if weight.ndim == 2]  # a sharded one may be flat
     return int(min(sizes) if sizes else model.config.get_text_config().vocab_size)
 
 

@@ -15,7 +15,7 @@ from torch.nn import Module, functional
 
 Override = tuple[object, str, object]  # owner, attribute, value
 
-_CACHED_CELLS = 2**17
+_CACHED_CELLS = 2**18
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
@@ -37,16 +37,6 @@ def find_stand_ins(model: Module) -> list[Override]:
         if rotate is not None and _same_rotation(rotate):
             overrides.append((source, "apply_rotary_pos_emb", partial(_rotate_both, rotate)))
     return overrides
-
-
-def last_mlp(model: Module, layers: int) -> Module | None:
-    """The last layer's MLP, whose output at a row that is not scored is never read."""
-    for stack in model.modules():
-        if isinstance(stack, torch.nn.ModuleList) and len(stack) == layers:
-            mlp = getattr(stack[-1], "mlp", None)
-            if isinstance(mlp, Module):
-                return mlp
-    return None
 
 
 def only_at(rows: Tensor, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -103,17 +93,20 @@ def _same_rotation(rotate: Callable[..., Any]) -> bool:
 def _tanh_gelu(hidden: Tensor) -> Tensor:
     if hidden.device.type != "cpu" or hidden.dtype != torch.float32:
         return functional.gelu(hidden, approximate="tanh")
-    # The CPU's fused kernel has a slow tanh. This is the same function, in pieces that stay cached.
-    output = hidden.new_empty(hidden.shape)
+    # The CPU's fused kernel has a slow tanh. This is the same, in place and in cached pieces.
+    hidden = hidden.contiguous()
     linear = hidden.new_tensor(_GELU_LINEAR)
-    pieces = (x.reshape(-1).split(_CACHED_CELLS) for x in (hidden, output))
-    for x, y in zip(*pieces, strict=True):
-        torch.addcmul(linear, x, x, value=_GELU_CUBIC, out=y).mul_(x).sigmoid_().mul_(x)
-    return output
+    for x in hidden.view(-1).split(_CACHED_CELLS):
+        x.mul_(torch.addcmul(linear, x, x, value=_GELU_CUBIC).mul_(x).sigmoid_())
+    return hidden
 
 
 def _rms_norm(module: Any, hidden: Tensor) -> Tensor:
-    return functional.rms_norm(hidden, module.weight.shape, module.weight, module.variance_epsilon)
+    weight, epsilon = module.weight, module.variance_epsilon
+    if hidden.device.type != "cpu" or hidden.dtype != torch.float32:
+        return functional.rms_norm(hidden, weight.shape, weight, epsilon)
+    mean_square = hidden.norm(dim=-1, keepdim=True).square_().div_(len(weight))
+    return torch.mul(hidden, mean_square.add_(epsilon).rsqrt_()).mul_(weight)
 
 
 def _rotate_both(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pplflow.scoring.overrides import UnsupportedError, overridden
 
-# Rows and columns of one block of logits. On the CPU it stays in the cores' own caches.
-_CPU_BLOCK = (1024, 512)
+# Rows and columns of one block of logits. On the CPU, its 16 MB stay in the last cache.
+_CPU_BLOCK = (2048, 2048)
 _GPU_BLOCK = (8192, 8192)
 _TARGETS_AT_ONCE = 4096
 

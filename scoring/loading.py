@@ -1,5 +1,6 @@
 """Load a checkpoint from a local folder with every one of its tensors, or refuse it."""
 
+import logging
 import pickle
 import re
 import warnings
@@ -58,7 +59,8 @@ def load_model(
         if base is not None:
             with _refusing(folder):
                 model = _apply_adapter(model, folder)
-    return model.eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
+    return model
 
 
 @contextmanager
@@ -67,7 +69,7 @@ def silenced() -> Iterator[None]:
     verbosity = transformers_logging.get_verbosity()
     bars = transformers_logging.is_progress_bar_enabled()
     with warnings.catch_warnings(action="ignore"):
-        transformers_logging.set_verbosity(transformers_logging.CRITICAL)
+        transformers_logging.set_verbosity(logging.CRITICAL)
         transformers_logging.disable_progress_bar()
         try:
             yield

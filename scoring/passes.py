@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from pplflow.scoring.attention import packed_attention
 from pplflow.scoring.batches import Batch, send
-from pplflow.scoring.fusing import Override, last_mlp, only_at
+from pplflow.scoring.fusing import Override, only_at
 from pplflow.scoring.head import Head
 from pplflow.scoring.overrides import attention_named, overridden
 
@@ -61,7 +62,8 @@ class TunedPass:
         with ExitStack() as stack:
             for override in self.stand_ins:
                 stack.enter_context(overridden(*override))
-            mlp = last_mlp(self.model, config.num_hidden_layers)
+            # What the last layer's MLP makes of a row that is not scored is never read.
+            mlp = getattr(layers(self.model)[-1], "mlp", None)
             if mlp is not None and len(batch.scored) < len(batch.ids):
                 narrowed = only_at(send(batch.scored, device), mlp.forward)
                 stack.enter_context(overridden(mlp, "forward", narrowed))
@@ -85,6 +87,14 @@ def text_config(model: PreTrainedModel) -> PreTrainedConfig:
     """The language model's own config object, since that is the one its layers read."""
     nested = getattr(model.config, "text_config", None)
     return nested if isinstance(nested, PreTrainedConfig) else model.config
+
+
+def layers(model: PreTrainedModel) -> list[torch.nn.Module]:
+    """The decoder's layers, or nothing if they are not kept in the usual way."""
+    depth = getattr(text_config(model), "num_hidden_layers", None)
+    modules = chain(model.get_decoder().modules(), model.modules())
+    lists = (module for module in modules if isinstance(module, torch.nn.ModuleList))
+    return list(next((each for each in lists if len(each) == depth), []))
 
 
 def rope_settings(model: PreTrainedModel) -> list[dict[str, Any]]:

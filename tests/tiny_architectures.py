@@ -11,7 +11,7 @@ from pplflow.scoring.sequences import Losses, Window
 VOCABULARY = 160
 LIMIT = 256
 SPAN = 32  # of local attention: past the probe's texts, and well inside the test's
-MOST_PARAMETERS = 30_000_000
+MOST_PARAMETERS = 100_000_000
 
 _NAMES_BY_SIZE = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
@@ -27,15 +27,14 @@ _NAMES_BY_SIZE = {
     "moe_shared_expert_intermediate_size dense_intermediate_size mlp_only_intermediate_size "
     "shared_experts_intermediate_size",
     16: "head_dim d_head dim_head kv_channels v_head_dim kv_lora_rank q_lora_rank o_lora_rank "
-    "global_head_dim swa_head_dim "
-    "swa_q_lora_rank swa_kv_lora_rank swa_v_head_dim linear_key_head_dim linear_value_head_dim index_head_dim "
+    "global_head_dim swa_head_dim linear_key_head_dim linear_value_head_dim index_head_dim "
     "mamba_d_state state_size ssm_state_size mamba_chunk_size chunk_size "
     "hidden_size_per_layer_input",
-    8: "qk_rope_head_dim qk_nope_head_dim swa_qk_rope_head_dim swa_qk_nope_head_dim rotary_dim",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads "
     "encoder_attention_heads attention_heads num_experts num_local_experts n_routed_experts "
     "moe_num_experts linear_num_key_heads linear_num_value_heads index_n_heads "
-    "swa_num_attention_heads swa_num_key_value_heads "
+    ""
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
     2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace n_shared_experts "

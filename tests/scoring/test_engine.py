@@ -96,6 +96,7 @@ def test_biased_capped_and_scaled_heads_in_small_blocks(
     monkeypatch.setattr(head, "_CPU_BLOCK", (100, 48))
     settings = {"granite": {"logits_scaling": 8.0}}.get(model_type, {})
     model = tiny_model(model_type, tie_word_embeddings=False, **settings)
+    model.set_attn_implementation("eager")
     engine = Engine(model, window=LIMIT, temperature=temperature, plain=plain)
     model.lm_head.weight.data *= 20  # only now do the logits reach the cap
     windows = [Window(w.inputs, w.positions, likeliest(model, w)) for w in WINDOWS[:3]] + WINDOWS
@@ -117,9 +118,10 @@ def likeliest(model, window):
 
 def test_a_soft_cap_on_attention_is_applied():
     model = tiny_model("gemma2", attn_logit_softcapping=0.2)
-    model.set_attn_implementation("eager")
+    eager = copy.deepcopy(model)
+    eager.set_attn_implementation("eager")
     for plain in (False, True):
-        assert error(Engine(model, window=LIMIT, plain=plain), model) < 1e-4
+        assert error(Engine(model, window=LIMIT, plain=plain), eager) < 1e-4
 
 
 def test_logits_changed_in_an_unknown_way_come_from_the_model_itself():
@@ -136,6 +138,11 @@ def test_the_probe_notices_a_layer_that_reads_across_windows(dtype):
     model = tiny_model("llama").to(dtype)
     model.model.layers[1].register_forward_hook(lambda _, __, hidden: hidden.cumsum(1))
     assert "off its own losses" in Engine(model, window=LIMIT).fallback_reason
+
+
+@pytest.mark.parametrize("model_type", ["plbart", "roberta"])
+def test_misplaced_positions_cannot_hide_in_bfloat16_rounding(model_type):
+    assert Engine(tiny_model(model_type).bfloat16(), window=LIMIT).path == "plain"
 
 
 def test_a_mask_that_differs_only_in_long_windows_moves_to_the_plain_path():
