@@ -15,14 +15,15 @@ def connect(store: str | os.PathLike[str] | None = None) -> duckdb.DuckDBPyConne
     location = layout.absolute_location(store or default_store())
     connection = bare_connection(location)
     connection.execute("CREATE SCHEMA stored")
-    for table in layout.TABLE_DEPTHS:
-        try:
-            connection.execute(layout.table_view_sql(table))
-        except duckdb.IOException as error:
-            if "No files found" not in str(error):
-                raise
+    if is_url(location):
+        # Creating a view lists the files under it: hundreds of requests, for all the views.
+        for table in layout.TABLE_DEPTHS:
             _create_empty(connection, table)
-    connection.execute(layout.derived_views_sql())
+        connection.execute(layout.derived_views_sql())
+        _follow_files(connection)
+    else:
+        _follow_files(connection)
+        connection.execute(layout.derived_views_sql())
     return connection
 
 
@@ -40,6 +41,17 @@ def bare_connection(location: str) -> duckdb.DuckDBPyConnection:
     connection.execute(f"SET VARIABLE pplflow_store = '{literal}'")
     connection.execute("SET parquet_metadata_cache = true; SET enable_progress_bar = false")
     return connection
+
+
+def _follow_files(connection: duckdb.DuckDBPyConnection) -> None:
+    for table in layout.TABLE_DEPTHS:
+        connection.execute(f"DROP TABLE IF EXISTS stored.{table}")
+        try:
+            connection.execute(layout.table_view_sql(table))
+        except duckdb.IOException as error:
+            if "No files found" not in str(error):
+                raise
+            _create_empty(connection, table)
 
 
 def _create_empty(connection: duckdb.DuckDBPyConnection, table: str) -> None:
