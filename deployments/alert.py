@@ -3,6 +3,7 @@
 PREFECT_API_URL=... PPLFLOW_WEBHOOK=https://... python -m pplflow.deployments.alert
 """
 
+import asyncio
 import os
 import sys
 from datetime import timedelta
@@ -12,6 +13,7 @@ from prefect.blocks.webhook import Webhook
 from prefect.events.actions import CallWebhook
 from prefect.events.schemas.automations import EventTrigger, Posture
 from prefect.settings import get_current_settings
+from prefect.types import SecretDict
 from pydantic import SecretStr
 
 from pplflow.flows.night import ALARMS
@@ -19,9 +21,9 @@ from pplflow.flows.night import ALARMS
 NAME = "pplflow-alert"
 
 
-def create_alert(url: str) -> None:
+async def create_alert(url: str) -> None:
     """Running it again replaces the address."""
-    webhook = Webhook(url=SecretStr(url), headers={"Content-Type": "application/json"})
+    webhook = Webhook(url=SecretStr(url), headers=SecretDict({"Content-Type": "application/json"}))
     automation = Automation(
         name=NAME,
         trigger=EventTrigger(
@@ -31,19 +33,19 @@ def create_alert(url: str) -> None:
         ),
         actions=[
             CallWebhook(
-                block_document_id=webhook.save(NAME, overwrite=True),
+                block_document_id=await webhook.asave(NAME, overwrite=True),
                 payload="{{ dict(event.payload, text=event.payload.summary) | tojson }}",
             )
         ],
     )
     try:
-        Automation.read(name=NAME)
+        await Automation.aread(name=NAME)
     except ValueError:
-        automation.create()
+        await automation.acreate()
 
 
 if __name__ == "__main__":
     # The address is a secret, and arguments are public to every user of the machine.
     if not (get_current_settings().api.url and os.environ.get("PPLFLOW_WEBHOOK")):
         sys.exit("set PREFECT_API_URL to the server's address and PPLFLOW_WEBHOOK to the webhook's")
-    create_alert(os.environ["PPLFLOW_WEBHOOK"])
+    asyncio.run(create_alert(os.environ["PPLFLOW_WEBHOOK"]))

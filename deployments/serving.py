@@ -4,6 +4,9 @@ import asyncio
 import logging
 import os
 import shlex
+import shutil
+import signal
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -13,12 +16,13 @@ from uuid import UUID
 
 import httpx
 from prefect import get_client
-from prefect.client.schemas import filters
+from prefect.client.schemas import State, StateType, filters
 from prefect.client.schemas.sorting import FlowRunSort
-from prefect.deployments.runner import EntrypointType
 from prefect.runner import Runner
 from prefect.schedules import Cron
 from prefect.settings import get_current_settings, temporary_settings
+from prefect.states import Crashed
+from prefect.types.entrypoint import EntrypointType
 
 from pplflow.config.errors import InputError, PplflowError
 from pplflow.config.loading import load_config
@@ -65,7 +69,18 @@ def _server(file: Path, port: int | None) -> Iterator[list[str]]:
         local_server(folder.absolute(), port) as address,
         temporary_settings({"api.url": f"{address}/api", "ui_url": address}),
     ):
+        _mark_lost_runs()
         yield [f"PREFECT_API_URL={address}/api"]
+
+
+def _mark_lost_runs() -> None:
+    """After a power cut they would show as running for ever. Nobody else serves this server."""
+    unfinished = [StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
+    state = filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=unfinished))
+    with get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(flow_run_filter=filters.FlowRunFilter(state=state)):
+            lost: State[None] = Crashed(message="`pplflow serve` ended during this run.")
+            client.set_flow_run_state(run.id, lost, force=True)
 
 
 async def _run(file: Path, config: Config, greet: Callable[[], None]) -> None:
@@ -86,6 +101,8 @@ async def _run(file: Path, config: Config, greet: Callable[[], None]) -> None:
                 group.create_task(_follow_schedule(runner, file, name, config.schedule)),
                 group.create_task(_log_finished_runs(deployments)),
             ]
+            # Ctrl-C then stops as SIGTERM does, which leaves no run shown as running.
+            signal.signal(signal.SIGINT, runner.handle_sigterm)
             await runner.start()
             for helper in helpers:
                 helper.cancel()
@@ -123,7 +140,7 @@ async def _log_finished_runs(deployments: list[UUID]) -> None:
     async with get_client() as client:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            ended = filters.FlowRunFilter(end_time=filters.FlowRunFilterEndTime(after_=since))
+            ended = filters.FlowRunFilter.model_validate({"end_time": {"after_": since}})
             with suppress(httpx.HTTPError):
                 runs = await client.read_flow_runs(
                     deployment_filter=ours, flow_run_filter=ended, sort=FlowRunSort.END_TIME_DESC
@@ -136,7 +153,9 @@ async def _log_finished_runs(deployments: list[UUID]) -> None:
 
 def _greeting(file: Path, config: Config, variables: list[str]) -> list[str]:
     name, schedule = slug(config.suite), config.schedule
-    command = " ".join([*variables, "DO_NOT_TRACK=1 prefect deployment run"])
+    ours = str(Path(sysconfig.get_path("scripts"), "prefect"))
+    prefect = "prefect" if shutil.which("prefect") else shlex.quote(ours)
+    command = " ".join([*variables, "DO_NOT_TRACK=1", prefect, "deployment run"])
     return [
         f"Prefect:  {_address()}",
         f"Store:    {config.store}",

@@ -28,7 +28,7 @@ def _run_name() -> str:
 @flow(
     name="evaluate",
     flow_run_name=_run_name,
-    task_runner=ThreadPoolTaskRunner(max_workers=TASK_THREADS),  # type: ignore[arg-type]
+    task_runner=ThreadPoolTaskRunner(max_workers=TASK_THREADS),
     persist_result=False,
 )
 def evaluate(config: str | Path | Config, model: str | None = None) -> list[Standing]:

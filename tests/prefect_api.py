@@ -35,10 +35,17 @@ class Api:
         self.client = httpx.Client(base_url=f"{address}/api", timeout=120, trust_env=False)
 
     def get(self, path):
-        return self.client.get(path).raise_for_status().json()
+        return self._ask("GET", path)
 
     def post(self, path, **body):
-        return self.client.post(path, json=body).raise_for_status().json()
+        return self._ask("POST", path, body)
+
+    def _ask(self, method, path, body=None):
+        def answer():
+            response = self.client.request(method, path, json=body)
+            return response.status_code != 503 and response  # 503: SQLite is busy, ask again
+
+        return eventually(answer).raise_for_status().json()
 
     def start(self, deployment):
         found = self.get(f"deployments/name/{deployment}")

@@ -163,11 +163,10 @@ def test_the_printed_command_scores_a_model_and_leaks_no_credential(team):
 def test_the_printed_command_exits_1_for_a_bad_model(team):
     team.configure()
 
-    done = team.paste("evaluate", json.dumps("./no[/such]model\x1b[31m"))
+    done = team.paste("evaluate", "./no-such-model")
 
     assert done.returncode == 1
-    assert "no[/such]model\\x1b[31m" in "".join(done.stdout.split())
-    assert "\x1b" not in done.stdout + team.log()
+    assert "There is no model folder" in " ".join(done.stdout.split())
 
 
 def test_cron_scores_a_checkpoint_that_appeared_after_the_start(team):
@@ -212,15 +211,18 @@ def test_overlapping_nights_score_nothing_twice_though_the_server_is_killed(team
 
 
 def test_the_alert_turns_a_bad_night_into_a_webhook_call(team):
-    team.configure("typo")
+    team.configure("[/bold]\x1b/typo")
     variables = {"PREFECT_API_URL": f"{team.address}/api", "PPLFLOW_WEBHOOK": f"{team.web}/hook"}
     for _ in range(2):
         command = [sys.executable, "-m", "pplflow.deployments.alert"]
         subprocess.run(command, env=team.environment | variables, check=True)
     assert len(team.api.post("automations/filter")) == 1
 
-    assert team.paste("nightly").returncode == 1
+    done = team.paste("nightly")
 
+    assert done.returncode == 1
+    assert "[/bold]" in "".join(done.stdout.split())
+    assert "\x1b" not in done.stdout + team.log()
     call = Web.calls.get(timeout=120)
     assert (call["suite"], call["outcome"]) == (SUITE, "failed")
     assert "typo/checkpoint-*" in call["text"]
@@ -250,6 +252,7 @@ def test_a_config_is_served_once(team):
 def test_stopping_ends_the_server_and_a_restart_does_the_missed_night(team):
     team.configure("typo")
     children, deployment = team.children(), team.api.get(f"deployments/name/nightly/{DEPLOYMENT}")
+    lost = team.api.post("flow_runs/", flow_id=deployment["flow_id"], state={"type": "RUNNING"})
     psutil.Process(team.process.pid).suspend()
     missed = team.api.start(f"nightly/{DEPLOYMENT}")
     team.process.terminate()
@@ -264,4 +267,5 @@ def test_stopping_ends_the_server_and_a_restart_does_the_missed_night(team):
     assert (again["id"], again["paused"]) == (deployment["id"], False)
     assert [each["schedule"]["timezone"] for each in again["schedules"]] == ["Europe/Berlin"]
     assert "typo/checkpoint-*" in team.api.final_state(missed)["message"]
+    assert team.api.state(lost["id"])["type"] == "CRASHED"
     assert "Traceback" not in team.log()
