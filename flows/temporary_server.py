@@ -60,10 +60,11 @@ def talking_to(url: str) -> Iterator[None]:
     from prefect.events.worker import EventsWorker
     from prefect.settings import temporary_settings
 
-    settings = {"api.url": url, "api.request_timeout": 300, "logging.to_api.enabled": False}
     EventsWorker.set_client_override(NullEventsClient)
     try:
-        with temporary_settings(settings):
+        with temporary_settings(
+            {"api.url": url, "api.request_timeout": 300, "logging.to_api.enabled": False}
+        ):
             yield
     finally:
         EventsWorker.set_client_override(None)

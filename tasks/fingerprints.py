@@ -78,7 +78,7 @@ def _file_hash(store: Store | None, file: Path) -> str:
 
     def read() -> str:
         with file.open("rb") as stream:
-            digest = hashlib.file_digest(stream, xxhash.xxh3_128)  # type: ignore[arg-type]
+            digest = hashlib.file_digest(stream, xxhash.xxh3_128)
         if _signature(file.stat()) != signature:
             raise CheckpointChangedError
         return digest.hexdigest()

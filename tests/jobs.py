@@ -123,6 +123,18 @@ def flip_a_byte(path, position=None):
     path.write_bytes(data)
 
 
+def before_calls(monkeypatch, workers, name, action):
+    """Call `action` with the arguments of each call of that function, before a worker gets it."""
+    call = workers.call
+
+    def act_then_call(function, *arguments, **options):
+        if function.__name__ == name:
+            action(*arguments)
+        return call(function, *arguments, **options)
+
+    monkeypatch.setattr(workers, "call", act_then_call)
+
+
 def between_shards(monkeypatch, workers, action):
     """Call `action` once, after the first shard is written and before the next one starts."""
     turn, pending, call = threading.Lock(), [action], workers.call

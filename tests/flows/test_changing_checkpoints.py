@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-from jobs import between_shards, figures, same_figures, small_shards
+from jobs import before_calls, between_shards, figures, same_figures, small_shards
 from sample_corpora import documents, write_jsonl
 from tiny_models import tiny_model, tiny_tokenizer
 
@@ -18,14 +18,8 @@ def corpora(tmp_path):
 
 
 def before_call(monkeypatch, workers, name, action):
-    pending, call = [action], workers.call
-
-    def act_then_call(function, *arguments, **options):
-        if function.__name__ == name and pending:
-            pending.pop()()
-        return call(function, *arguments, **options)
-
-    monkeypatch.setattr(workers, "call", act_then_call)
+    pending = [action]
+    before_calls(monkeypatch, workers, name, lambda *_: pending and pending.pop()())
 
 
 def test_a_checkpoint_deleted_once_it_is_loaded_is_finished(
