@@ -38,7 +38,7 @@ def chart_data(check: SeriesCheck) -> dict[str, Any]:
             for checkpoint, new in zip(history.checkpoints, _new_setups(history), strict=True)
         ],
         "tracks": [vars(track.slice) | {"metric": track.metric} for track in history.tracks],
-        "order": _worst_first(history),
+        "order": _worst_first(check),
         "troubleFrom": min(map(history.checkpoints.index, starts), default=None),
         "meanings": dict(zip(codes.tolist(), meanings, strict=True)),
         "codes": _packed(history.codes, "u1"),
@@ -70,14 +70,16 @@ def _new_setups(history: VerdictHistory) -> list[bool]:
     return [at > 0 and setup != setups[at - 1] for at, setup in enumerate(setups)]
 
 
-def _worst_first(history: VerdictHistory) -> list[int]:
-    """Tracks in trouble at the newest checkpoint by its size, then the others by their labels."""
+def _worst_first(check: SeriesCheck) -> list[int]:
+    """Tracks in trouble at the newest checkpoint by its size, then those that just recovered."""
+    history = check.history
+    told = {track for i in check.incidents if i.is_current for track in i.tracks}
 
     def rank(number: int) -> tuple[Any, ...]:
         track, verdict = history.tracks[number], newest[number]
         if verdict in VERDICTS[:3]:
             return VERDICTS.index(verdict), -np.nan_to_num(abs(history.change[-1, number]))
-        return 3, track.metric != "ppl", track.slice.language, track.slice.domain
+        return 3, track not in told, track.metric != "ppl", track.slice.language, track.slice.domain
 
     newest = history.verdicts[-1] if history.tracks else ()
     return sorted(range(len(history.tracks)), key=rank)

@@ -74,14 +74,14 @@ function drawHeatMap(element, history, span, tracks) {
     showscale: false, hoverinfo: "none",
   };
   const layout = {
-    height: 32 + tracks.length * (tracks.length > 16 ? 17 : 24),
-    margin: { l: 0, r: 14, t: 0, b: 32 },
+    height: 36 + tracks.length * (tracks.length > 16 ? 17 : 24),
+    margin: { l: 0, r: 24, t: 4, b: 32 },
     xaxis: checkpointAxis(history, span, element.clientWidth / 110),
     yaxis: {
       range: [tracks.length - 0.5, -0.5], tickvals: trace.y,
       ticktext: tracks.map((track) => label(track.name, element.clientWidth > 600 ? 44 : 18)),
-      tickfont: { size: 12, color: colour("ink") }, ticklabelstandoff: 8, automargin: true,
-      showgrid: false, zeroline: false, fixedrange: true,
+      tickfont: { size: 12, color: colour("ink") }, ticks: "", ticklabelstandoff: 8,
+      ticklabeloverflow: "allow", automargin: true, showgrid: false, zeroline: false, fixedrange: true,
     },
   };
   draw(element, history, span, [trace], layout, ({ x, y }) => describe(history, tracks[y], x));
@@ -100,12 +100,12 @@ function unbrokenRuns(history, cells, has) {
 
 const joined = (runs, pick) => runs.flatMap((run) => [...pick(run), null]);
 
-// The steep start of training would flatten the rest, so the axis fits what has a noise band.
+// The steep start of training would flatten the rest, and so would the wide band that follows it.
 function valueRange(track, cells) {
-  const from = Math.max(0, cells.findIndex((cell) => Number.isFinite(cell.band)));
-  const scaled = cells
-    .filter((cell, n) => n >= from || cell.verdict === "regressed")
-    .flatMap((cell) => [cell.value, cell.band, Number.isFinite(cell.band) ? cell.baseline : NaN])
+  const banded = cells.filter((cell) => Number.isFinite(cell.band));
+  const judged = cells.filter((c) => c.at >= (banded[0]?.at ?? 0) || c.verdict === "regressed");
+  const edges = banded.slice(banded.length / 2).flatMap((cell) => [cell.band, cell.baseline]);
+  const scaled = [...judged.map((cell) => cell.value), ...edges]
     .filter(Number.isFinite)
     .map((value) => (track.isLoss ? Math.log10(value) : value));
   const [low, high] = scaled.length ? [Math.min(...scaled), Math.max(...scaled)] : [0, 1];
@@ -145,12 +145,12 @@ function drawCurve(element, history, span, track) {
   );
   const ticks = [0.1, 0.5, 0.9].map(unscale);
   const layout = {
-    height: 136, margin: { l: 44, r: 14, t: 4, b: 20 }, hovermode: "x",
+    height: 136, margin: { l: 44, r: 24, t: 4, b: 20 }, hovermode: "x",
     xaxis: checkpointAxis(history, span, 4),
     yaxis: {
       type: track.isLoss ? "log" : "linear", range, tickvals: ticks, automargin: true,
       ticktext: ticks.map((value) => level(track, value)),
-      gridcolor: colour("rule"), zeroline: false, fixedrange: true,
+      ticklabelstandoff: 4, gridcolor: colour("rule"), zeroline: false, fixedrange: true,
     },
   };
   draw(element, history, span, [band, line, ...marks], layout, ({ x }) => describe(history, track, x));

@@ -1,6 +1,9 @@
 // One series on one suite: its verdicts and figures, read out of the page.
 
-const unpack = (text, Type) => new Type(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
+function unpack(text, Type) {
+  const binary = atob(text);
+  return new Type(new Uint8Array(binary.length).map((_, n) => binary.charCodeAt(n)).buffer);
+}
 
 function readHistory(data) {
   const codes = unpack(data.codes, Uint8Array);
