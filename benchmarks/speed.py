@@ -91,7 +91,7 @@ def compare(setup: Setup, workloads: list[Workload], repeats: int) -> bool:
 
 def options(description: str | None, *, window: int, size: float) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", type=Path, required=True, help="see speed_workloads.py")
+    parser.add_argument("--data", type=Path, required=True, help="see docs/engine.md")
     parser.add_argument("--workload", action="append", choices=NAMES, help="default: all")
     parser.add_argument("--size", type=float, default=size, help="scales the amount of text")
     parser.add_argument("--window", type=int, default=window)

@@ -62,8 +62,12 @@ class Head:
     ) -> tuple[Tensor, Tensor]:
         """Per row: the log-sum-exp of all logits, and (only if `greedy`) the id of the highest."""
         normalizers, peaks, ids = [], [], []
+        # One buffer for all blocks: fresh ones, with small results between, fragment the heap.
+        buffer = hidden.new_empty(len(hidden) * width, dtype=torch.float32)
         for start in range(0, self.layer.out_features, width):
-            logits = _float32_product(hidden, self.layer.weight[start : start + width])
+            weight = self.layer.weight[start : start + width]
+            logits = buffer[: len(hidden) * len(weight)].view(len(hidden), len(weight))
+            _multiply_in_float32(hidden, weight, out=logits)
             if self.layer.bias is not None:
                 logits += self.layer.bias[start : start + width]
             logits = self.finish(logits, temperature)
@@ -82,11 +86,12 @@ class Head:
         return logits if self.layer.bias is None else logits + self.layer.bias[targets]
 
 
-def _float32_product(hidden: Tensor, weight: Tensor) -> Tensor:
+def _multiply_in_float32(hidden: Tensor, weight: Tensor, *, out: Tensor) -> None:
     """Logits rounded to 16 bits would be off by up to 0.25 where they are near 100."""
     if hidden.is_cuda and weight.dtype != torch.float32:
-        return torch.mm(hidden.to(weight.dtype), weight.T, out_dtype=torch.float32)
-    return hidden.float() @ weight.float().T
+        torch.mm(hidden.to(weight.dtype), weight.T, out_dtype=torch.float32, out=out)
+    else:
+        torch.mm(hidden.float(), weight.float().T, out=out)
 
 
 def _log_sum_exp(logits: Tensor) -> Tensor:
