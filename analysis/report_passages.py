@@ -44,7 +44,7 @@ def exhibits(store: str, check: SeriesCheck) -> list[Exhibit]:
     is_loss = [track.metric == "ppl" for track in history.tracks]
     rise = np.nan_to_num(np.where(is_loss, history.change[-1], np.nan), nan=-np.inf)
     before, after = history.checkpoints[-2:]
-    return [exhibit(before, after, [history.tracks[rise.argmax()].slice], False)]
+    return [exhibit(before, after, [history.tracks[int(rise.argmax())].slice], False)]
 
 
 def shade(piece: Piece) -> str:

@@ -1,6 +1,6 @@
--- DuckDB binds each view and macro as it is created, at every connect, which takes 10 to 40 ms in a
--- large store. It gives up, at no cost, when the first table depends on an argument. So from here on
--- all are macros that start from `query_table`.
+-- DuckDB binds a macro as it is created, at every connect, which takes up to 40 ms in a big store.
+-- It gives up, at no cost, when the first table depends on an argument. So from here on every macro
+-- starts from `query_table`.
 
 -- One checkpoint's rows of a view. A misspelt name must not read as "no rows".
 CREATE OR REPLACE MACRO stored.rows_of(view_name, wanted) AS TABLE
@@ -36,22 +36,26 @@ kept AS (
         *, coalesce(step, max(step) OVER (PARTITION BY series ORDER BY written_at), -1) AS follows
     FROM seen
     ANTI JOIN rollbacks AS back
-        ON back.series = seen.series AND back.step <= seen.step AND back.written_at > seen.written_at
+        ON back.series = seen.series AND back.step <= seen.step
+        AND back.written_at > seen.written_at
         AND (back.written_at >= seen.written_at + INTERVAL 1 HOUR OR back.written_at > seen.seen_at)
 )
 SELECT
     series, checkpoint,
     row_number() OVER (
-        PARTITION BY series ORDER BY follows, step IS NULL, if(step IS NULL, seen_at, written_at), seen_at
+        PARTITION BY series
+        ORDER BY follows, step IS NULL, if(step IS NULL, seen_at, written_at), seen_at
     ) AS place
 FROM kept;
 
--- The rows of a `ppl_by_*` view or of `slices`. Rows with one `curve` have the same setup and labels.
+-- The rows of a `ppl_by_*` view or of `slices`. Those of one `curve` share setup and labels.
 CREATE OR REPLACE MACRO stored.curves(figures) AS TABLE
 SELECT
     *,
     struct_pack(*COLUMNS('^(series|suite|protocol|setup|corpus|language|domain)$')) AS curve
-FROM (FROM query_table(figures) JOIN stored.lineage('stored.evaluations') USING (series, checkpoint));
+FROM (
+    FROM query_table(figures) JOIN stored.lineage('stored.evaluations') USING (series, checkpoint)
+);
 
 CREATE OR REPLACE MACRO changes(figures) AS TABLE
 SELECT

@@ -50,4 +50,5 @@ SELECT
     exp(avg(nll)) AS ppl,
     exp(avg(nll) FILTER (NOT repeated)) AS fresh_ppl
 FROM marked
-GROUP BY series, checkpoint, step, suite, protocol, setup, corpus, doc_id, language, domain, document;
+GROUP BY
+    series, checkpoint, step, suite, protocol, setup, corpus, doc_id, language, domain, document;
