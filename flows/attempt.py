@@ -145,6 +145,7 @@ class Attempt:
 
     def _failed(self, error: PplflowError) -> Standing:
         candidate, folder = self.candidate, Path(self.candidate.location)
+        parts = [path for path in (folder, *folder.glob("*")) if path.exists()]
         log.debug("%s failed", candidate.name, exc_info=error)
         record_failure(
             self._planner.store,
@@ -154,7 +155,7 @@ class Attempt:
             suite=self._planner.config.suite,
             source=candidate.location,
             error=str(error),
-            written_at=last_written([folder]) if folder.is_dir() else None,
+            written_at=last_written(parts) if folder.is_absolute() and parts else None,
             failed_at=datetime.now(UTC),
         )
         return Standing(candidate, error=error)

@@ -15,14 +15,9 @@ from prefect.artifacts import (
 from prefect.logging.handlers import APILogHandler
 from rich.markup import escape
 
-from pplflow.flows.pipeline import logging_to_prefect
+from pplflow.tasks.stages import plain_name
 
 log = logging.getLogger(__name__)
-
-
-def plain_name(name: str) -> str:
-    """Prefect's commands print a run's name as Rich markup, control characters and all."""
-    return "".join(c if c.isprintable() and c not in "[]\\" else "_" for c in name)
 
 
 def slug(name: str) -> str:
@@ -41,12 +36,16 @@ class _PlainLog(logging.Formatter):
 @contextmanager
 def run_log() -> Iterator[None]:
     """Within the block, pplflow's messages join the flow run's log."""
-    with logging_to_prefect():
-        for logger in ("pplflow", "prefect.flow_runs"):
-            for handler in logging.getLogger(logger).handlers:
-                if isinstance(handler, APILogHandler):
-                    handler.setFormatter(_PlainLog())
+    logger, ours = logging.getLogger("pplflow"), APILogHandler()
+    for handler in (ours, *logging.getLogger("prefect.flow_runs").handlers):
+        if isinstance(handler, APILogHandler):
+            handler.setFormatter(_PlainLog())
+    logger.setLevel(logger.level or logging.INFO)
+    logger.addHandler(ours)
+    try:
         yield
+    finally:
+        logger.removeHandler(ours)
 
 
 def publish_table(title: str, rows: list[dict[str, Any]]) -> None:

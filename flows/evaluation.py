@@ -10,9 +10,10 @@ from pplflow.analysis.results import result_tables
 from pplflow.config.errors import PplflowError
 from pplflow.config.loading import load_config, with_models
 from pplflow.config.suite import Config
-from pplflow.flows.display import plain_name, progress_bar, publish_table, run_log
+from pplflow.flows.display import progress_bar, publish_table, run_log
 from pplflow.flows.pipeline import score_suite
 from pplflow.tasks.planning import preflight
+from pplflow.tasks.stages import plain_name
 from pplflow.tasks.survey import CheckpointsFailedError, Standing
 
 # The pipeline submits only as many tasks as there are workers, which the config decides.

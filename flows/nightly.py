@@ -20,13 +20,13 @@ from pplflow.analysis.report import write_report
 from pplflow.config.errors import InputError, PplflowError
 from pplflow.config.loading import load_config
 from pplflow.config.suite import Config
-from pplflow.flows.display import plain_name, publish_table, run_log, slug
+from pplflow.flows.display import publish_table, run_log, slug
 from pplflow.flows.evaluation import TASK_THREADS, score_and_publish
 from pplflow.flows.night import ALARMS, Night
 from pplflow.storage.keys import key_of
 from pplflow.storage.store import Store
 from pplflow.tasks.discovery import discover, without_empty_globs
-from pplflow.tasks.stages import stage
+from pplflow.tasks.stages import plain_name, stage
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def _score(night: Night, config: Config) -> dict[str, float | None]:
     return max_ages
 
 
-@stage(task_run_name="check")
+@stage("check")
 def judge(config: Config, max_ages: Mapping[str, float | None]) -> list[SeriesCheck]:
     """Only these series: a model that someone once tried on this suite is not the night's."""
     limits = {series: hours for series, hours in max_ages.items() if hours}

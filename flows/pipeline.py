@@ -1,10 +1,8 @@
 """The stages that every flow runs: read, then per checkpoint tokenize, score and commit."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-
-from prefect.logging.handlers import APILogHandler
+from collections.abc import Callable, Sequence
+from contextlib import closing
 
 from pplflow.config.suite import Config
 from pplflow.flows.dispatch import evaluate_all
@@ -51,17 +49,6 @@ def score_suite(
         standings = [settled[candidate] for candidate in candidates]
         _record_logs(store, standings)
     return standings
-
-
-@contextmanager
-def logging_to_prefect() -> Iterator[None]:
-    logger, handler = logging.getLogger("pplflow"), APILogHandler()
-    logger.setLevel(logger.level or logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
 
 
 def _record_logs(store: Store, standings: Sequence[Standing]) -> None:

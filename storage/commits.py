@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pplflow.config.choices import Kind
 from pplflow.config.errors import PplflowError
@@ -46,6 +47,7 @@ class Totals:
     slices: list[dict[str, Any]]
     device: str
     scoring_path: str
+    unscored: int = 0  # documents
 
     def warnings(self) -> list[str]:
         altered, cut = (sum(row[count] for row in self.slices) for count in ("altered", "cut"))
@@ -53,6 +55,8 @@ class Totals:
         warnings = {
             f"the tokenizer dropped or rewrote text in {altered:,} documents, which flatters "
             "bits per byte": altered,
+            f"{self.unscored:,} documents have no token to score, such as chats whose answers the "
+            "template leaves out": self.unscored,
             f"{cut:,} contexts were too long for the window and were cut on the left": cut,
             f"the loss is not finite in {broken:,} slices: the checkpoint is broken": broken,
         }
@@ -65,6 +69,7 @@ def write_sums(
     slices: dict[tuple[str, str, str], dict[str, Any]] = {}
     devices: set[str] = set()
     paths: set[str] = set()
+    unscored: list[int] = []
 
     def sums_of(shard: TokenShard) -> pa.Table:
         labels = store.read(
@@ -94,13 +99,16 @@ def write_sums(
             if number == len(shards) or sum(map(len, waiting)) >= _ROW_GROUP_DOCUMENTS:
                 group, waiting = pa.concat_tables(waiting), []
                 _add_to_slices(list(slices.values()), group)
+                unscored.append(pc.equal(group["tokens"], 0).combine_chunks().true_count)
                 yield group
 
     if store.exists(path := table_file("sums", evaluation.content)):
         deque(row_groups(), maxlen=0)  # for the totals only: replacing a file would fail readers
     else:
         store.write(path, row_groups())
-    return Totals(list(slices.values()), ", ".join(sorted(devices)), ", ".join(sorted(paths)))
+    return Totals(
+        list(slices.values()), ", ".join(sorted(devices)), ", ".join(sorted(paths)), sum(unscored)
+    )
 
 
 def commit(history: History, evaluation: Evaluation, totals: Totals, **run: Any) -> None:

@@ -23,7 +23,7 @@ def document_sums(
     firsts = np.flatnonzero(tokens["start"].to_numpy() == 0)
 
     def per_sequence(per_piece: Any) -> NDArray[Any]:
-        return np.add.reduceat(np.asarray(per_piece), firsts)  # type: ignore[no-any-return]
+        return np.add.reduceat(np.asarray(per_piece), firsts)
 
     sequences = {
         "tokens": per_sequence(list_sums(tokens["scored"]).astype(np.int64)),
@@ -60,7 +60,7 @@ def _item(
         item: dict[str, Any] = {"correct": bool(endings["greedy"][0] and np.isfinite(nll[0]))}
     else:
         item = {}
-        rules = {"": 1, "_norm": endings["characters"], "_ppl": endings["tokens"]}
+        rules: dict[str, Any] = {"": 1, "_norm": endings["characters"], "_ppl": endings["tokens"]}
         for rule, divisor in rules.items():
             prediction = sole_lowest(nll / np.maximum(divisor, 1))
             item[f"prediction{rule}"] = prediction

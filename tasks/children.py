@@ -18,7 +18,7 @@ def start_child(
         stdout=2,  # standard output is for results
         pass_fds=[descriptor],
         env={**os.environ, **environment},
-        start_new_session=True,  # Ctrl-C is for the parent, which then stops its children
+        process_group=0,  # Ctrl-C is for the parent, which then stops its children
     )
 
 

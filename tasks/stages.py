@@ -2,12 +2,12 @@
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
+from typing import Any, TypeVar
 
-from prefect import task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
 
 from pplflow.config.corpus import CorpusConfig
@@ -23,28 +23,47 @@ from pplflow.tasks.ingest import ShardedCorpus
 from pplflow.tasks.planning import Plan, Planner
 from pplflow.tasks.workers import Progress, Workers
 
-stage = partial(task, cache_policy=NO_CACHE, persist_result=False)
+Result = TypeVar("Result")
 
 
-@stage(task_run_name="read {corpus.label}")
+def plain_name(name: str) -> str:
+    """Prefect's commands print a run's name as Rich markup, control characters and all."""
+    return "".join(c if c.isprintable() and c not in "[]\\" else "_" for c in name)
+
+
+def stage(title: str) -> Callable[[Callable[..., Result]], "Task[..., Result]"]:
+    """Make a task whose runs are named `title`, filled in from their arguments."""
+
+    def run_name(parameters: dict[str, Any]) -> str:
+        return plain_name(title.format(**parameters))
+
+    options: dict[str, Any] = {
+        "task_run_name": run_name,
+        "cache_policy": NO_CACHE,
+        "persist_result": False,
+    }
+    return lambda function: Task(function, **options)
+
+
+@stage("read {corpus.label}")
 def read_corpus(store: Store, corpus: CorpusConfig, scoring: ScoringConfig) -> ShardedCorpus:
     return ingest.shard_corpus(store, corpus, scoring)
 
 
-@stage(task_run_name="tokenize {corpus.name}")
+@stage("tokenize {corpus.name}")
 def tokenize_corpus(planner: Planner, plan: Plan, corpus: ShardedCorpus) -> list[TokenShard]:
     encoding = plan.encodings[corpus.kind]
     return ingest.tokenize_corpus(planner.store, planner.workers, corpus, plan.tokenizer, encoding)
 
 
-@stage(task_run_name="score {title}")
+@stage("score {title}")
 def score_shard(
     workers: Workers, job: ScoreJob, title: str, on_progress: Progress, stop: threading.Event
 ) -> int:
     return workers.call(host.score_shard, job, on_progress=on_progress, stop=stop)
 
 
-@stage(task_run_name="commit {plan.evaluation.checkpoint}")
+@stage("commit {plan.evaluation.checkpoint}")
 def commit_evaluation(
     planner: Planner,
     plan: Plan,

@@ -35,11 +35,17 @@ JOIN (
 ) AS totals USING (evaluation)
 WHERE slice = 0;
 
--- A failure counts until the checkpoint is scored.
+-- A failure counts until the checkpoint is scored as it then was, or as it has become since.
 CREATE OR REPLACE VIEW failures AS
 SELECT series, checkpoint, step, suite, source, error, written_at, failed_at
 FROM stored.failures
-ANTI JOIN (FROM stored.evaluations WHERE slice = 0) USING (checkpoint, suite)
+ANTI JOIN (FROM stored.evaluations WHERE slice = 0) AS scored
+    ON scored.suite = failures.suite
+    AND scored.series = failures.series
+    AND starts_with(scored.checkpoint || '@', failures.checkpoint || '@')
+    AND scored.committed_at >= if(
+        failures.written_at IS NULL, scored.committed_at, least(failures.written_at, failed_at)
+    )
 QUALIFY row_number() OVER (PARTITION BY checkpoint, suite ORDER BY failed_at DESC) = 1;
 
 -- After a rollback a step is logged twice, and the later entry holds.

@@ -111,6 +111,18 @@ def test_only_a_completion_is_scored(run, sql, checkpoint, tmp_path):
     ]
 
 
+def test_a_chat_with_nothing_to_score_is_reported(run, sql, checkpoint, tmp_path, caplog):
+    model = checkpoint()
+    call = {"role": "assistant", "function_call": {"name": "look", "arguments": "{}"}}
+    answers = [call, {"role": "assistant", "content": "runs"}]
+    chats = [{"messages": [{"role": "user", "content": "the river"}, each]} for each in answers]
+
+    run(model, write_jsonl(tmp_path / "chat.jsonl", chats))
+
+    assert sql("SELECT tokens > 0 FROM documents ORDER BY doc_id") == [(False,), (True,)]
+    assert "1 documents have no token to score" in caplog.text
+
+
 def test_only_the_assistant_counts_and_never_in_a_pooled_figure(run, sql, checkpoint, tmp_path):
     chat = [{"role": "user", "content": "the river"}, {"role": "assistant", "content": "runs"}]
     corpora = [

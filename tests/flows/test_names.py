@@ -1,9 +1,12 @@
 import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from sample_corpora import documents, write_jsonl
 
 from pplflow.config.errors import InputError
+from pplflow.tasks.survey import CheckpointsFailedError
 
 
 @pytest.fixture
@@ -84,3 +87,19 @@ def test_an_unrelated_corpus_may_not_take_a_derived_suite_name(run, sql, checkpo
     run(model, stranger, names={"suite": "other"})
 
     assert sql("SELECT suite FROM ppl_by_checkpoint ORDER BY ALL") == [("news",), ("other",)]
+
+
+def test_a_failure_shows_until_that_folder_is_scored_again(run, sql, checkpoint, corpus):
+    latest = checkpoint("run/latest")
+    run(latest, corpus)
+    with pytest.raises(CheckpointsFailedError):
+        run(latest, corpus, window=10_000)
+    assert sql("FROM failures") == []  # these very weights are in the store
+
+    save_file({"stranger": np.zeros(1)}, latest / "model.safetensors")
+    with pytest.raises(CheckpointsFailedError):
+        run(latest, corpus)
+    assert sql("SELECT checkpoint FROM failures") == [("run/latest",)]
+
+    run(checkpoint("run/latest", seed=1), corpus)
+    assert sql("FROM failures") == []
