@@ -1,3 +1,5 @@
+-- Views are bound when used, not when created, which keeps connecting quick.
+
 -- Sums and counts are stored. They are divided here, once.
 CREATE OR REPLACE MACRO mean_nll(nll_sum, units) AS nll_sum / nullif(units, 0);
 CREATE OR REPLACE MACRO perplexity(nll_sum, units) AS exp(mean_nll(nll_sum, units));
@@ -8,16 +10,16 @@ CREATE OR REPLACE MACRO bits_per_byte(nll_sum, bytes) AS mean_nll(nll_sum, bytes
 CREATE OR REPLACE MACRO stored.path(summary, folder, name) AS
     summary[:-len('evaluations/.parquet') - 33] || folder || '/' || name || '.parquet';
 
-CREATE OR REPLACE VIEW stored.current_ids AS
+CREATE OR REPLACE VIEW stored.current_ids WITH (DEFER_BINDING) AS
 SELECT arg_max(evaluation, (revision, committed_at)) AS evaluation
 FROM stored.evaluations
 WHERE slice = 0
 GROUP BY series, checkpoint, suite, protocol;
 
-CREATE OR REPLACE VIEW stored.current AS
+CREATE OR REPLACE VIEW stored.current WITH (DEFER_BINDING) AS
 FROM stored.evaluations SEMI JOIN stored.current_ids USING (evaluation);
 
-CREATE OR REPLACE VIEW evaluations AS
+CREATE OR REPLACE VIEW evaluations WITH (DEFER_BINDING) AS
 SELECT
     series, checkpoint, step, suite, protocol, setup, evaluation,
     evaluation NOT IN (FROM stored.current_ids) AS superseded,
@@ -36,7 +38,7 @@ JOIN (
 WHERE slice = 0;
 
 -- A failure counts until the checkpoint is scored as it then was, or as it has become since.
-CREATE OR REPLACE VIEW failures AS
+CREATE OR REPLACE VIEW failures WITH (DEFER_BINDING) AS
 SELECT series, checkpoint, step, suite, source, error, written_at, failed_at
 FROM stored.failures
 ANTI JOIN (FROM stored.evaluations WHERE slice = 0) AS scored
@@ -49,7 +51,7 @@ ANTI JOIN (FROM stored.evaluations WHERE slice = 0) AS scored
 QUALIFY row_number() OVER (PARTITION BY checkpoint, suite ORDER BY failed_at DESC) = 1;
 
 -- After a rollback a step is logged twice, and the later entry holds.
-CREATE OR REPLACE VIEW training_log AS
+CREATE OR REPLACE VIEW training_log WITH (DEFER_BINDING) AS
 SELECT series, step, name, arg_max(value, written_at) AS value
 FROM stored.logs
 GROUP BY series, step, name;

@@ -23,12 +23,12 @@ WITH totals AS (
 )
 FROM stored.with_ratios(totals);
 
-CREATE OR REPLACE VIEW ppl_by_checkpoint AS FROM stored.pooled([]);
-CREATE OR REPLACE VIEW ppl_by_corpus AS FROM stored.pooled(['corpus', 'kind']);
-CREATE OR REPLACE VIEW ppl_by_language AS FROM stored.pooled(['language']);
-CREATE OR REPLACE VIEW ppl_by_domain AS FROM stored.pooled(['domain']);
+CREATE OR REPLACE VIEW ppl_by_checkpoint WITH (DEFER_BINDING) AS FROM stored.pooled([]);
+CREATE OR REPLACE VIEW ppl_by_corpus WITH (DEFER_BINDING) AS FROM stored.pooled(['corpus', 'kind']);
+CREATE OR REPLACE VIEW ppl_by_language WITH (DEFER_BINDING) AS FROM stored.pooled(['language']);
+CREATE OR REPLACE VIEW ppl_by_domain WITH (DEFER_BINDING) AS FROM stored.pooled(['domain']);
 
-CREATE OR REPLACE VIEW slices AS
+CREATE OR REPLACE VIEW slices WITH (DEFER_BINDING) AS
 WITH totals AS (
     SELECT
         series, checkpoint, step, suite, protocol, setup, evaluation, corpus, kind, encoding,

@@ -1,4 +1,4 @@
-CREATE OR REPLACE VIEW stored.documents AS
+CREATE OR REPLACE VIEW stored.documents WITH (DEFER_BINDING) AS
 SELECT
     slices.series, slices.checkpoint, slices.step, slices.suite, slices.protocol, slices.setup,
     slices.evaluation, slices.corpus, slices.kind, slices.encoding, slices.language, slices.domain,
@@ -13,7 +13,7 @@ JOIN stored.labels
     ON labels.filename = stored.path(slices.filename, 'labels', sums.label_shard)
     AND labels.row = sums.row;
 
-CREATE OR REPLACE VIEW documents AS
+CREATE OR REPLACE VIEW documents WITH (DEFER_BINDING) AS
 SELECT
     series, checkpoint, step, suite, protocol, setup, evaluation, corpus, kind, doc_id, language,
     domain, meta::JSON AS meta, texts.text, text_hash, occurrence, tokens, bytes, words, nll_sum,
@@ -24,7 +24,13 @@ FROM stored.documents
 LEFT JOIN stored.texts
     ON texts.filename = stored.path(summary, 'texts', text_shard) AND texts.row = documents.row;
 
-CREATE OR REPLACE VIEW tokens AS
+-- DuckDB guesses the size of `stored.scores` from one file, and if that looks like the smaller side
+-- of a join, reads every file. The second branch yields no row: it only raises the guess.
+CREATE OR REPLACE VIEW stored.many_scores WITH (DEFER_BINDING) AS
+FROM stored.scores
+UNION ALL BY NAME (SELECT range::TEXT AS filename FROM range(1_000_000_000_000) LIMIT (SELECT 0));
+
+CREATE OR REPLACE VIEW tokens WITH (DEFER_BINDING) AS
 WITH losses AS (
     SELECT
         series, checkpoint, step, suite, protocol, setup, evaluation, corpus, kind, doc_id,
@@ -37,7 +43,7 @@ WITH losses AS (
     JOIN stored.tokens AS pieces
         ON pieces.filename = stored.path(summary, 'tokens', token_shard)
         AND pieces.row = documents.row
-    JOIN stored.scores
+    JOIN stored.many_scores AS scores
         ON scores.filename = stored.path(
             summary, 'scores', scorer || '/' || token_shard || '-' || pieces.start // 32768
         )

@@ -15,7 +15,7 @@ SELECT
     perplexity(nll_sum, labelled) AS item_ppl
 FROM query_table(totals);
 
-CREATE OR REPLACE VIEW accuracy AS
+CREATE OR REPLACE VIEW accuracy WITH (DEFER_BINDING) AS
 WITH totals AS (
     SELECT
         series, checkpoint, step, suite, protocol, setup, corpus, kind,
@@ -28,7 +28,7 @@ WITH totals AS (
 )
 FROM stored.with_shares(totals);
 
-CREATE OR REPLACE VIEW accuracy_by_category AS
+CREATE OR REPLACE VIEW accuracy_by_category WITH (DEFER_BINDING) AS
 WITH totals AS (
     SELECT
         series, checkpoint, step, suite, protocol, setup, corpus, kind, category,
@@ -42,7 +42,7 @@ WITH totals AS (
 )
 FROM stored.with_shares(totals);
 
-CREATE OR REPLACE VIEW predictions AS
+CREATE OR REPLACE VIEW predictions WITH (DEFER_BINDING) AS
 SELECT
     series, checkpoint, step, suite, protocol, setup, evaluation, corpus, kind, doc_id, language,
     domain, category, meta::JSON AS meta, text_hash, occurrence, answer, ending_nll, ending_tokens,
