@@ -98,7 +98,8 @@ class Memory:
             earlier = self._records[max((start + 1) // 2, start - 12)] - self._records[start]
             usual, usual_earlier, noise = median(np.column_stack([progress, earlier, self.noise]))
             if usual > noise and usual_earlier > 0:
-                expected = earlier * min(usual / usual_earlier, 1)
+                # The cap: a leap, as when a language joins the mix, cannot be repeated.
+                expected = np.minimum(earlier * min(usual / usual_earlier, 1), 1.5 * usual)
                 target = self._stretches[start] - expected
                 stalled = progress < np.minimum(expected / 4, usual)
                 matters = expected - progress > np.maximum(3 * self.noise, least)

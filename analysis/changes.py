@@ -1,7 +1,7 @@
 """Each slice's change between two commits, with its interval and what it amounts to."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -55,7 +55,14 @@ def slice_changes(
     columns = np.flatnonzero(pairs.per_column(pairs.units))
     slice_ids, metrics = np.divmod(columns, len(METRICS))
     is_ppl, is_bpb = (metrics == 0) & alike[slice_ids], (metrics == 0) & ~alike[slice_ids]
-    found = estimate(pairs, columns[is_ppl]) if clusters is None else by_documents(pairs, clusters)
+    # A change in bpb is a share of the baseline's loss, which is a sample too.
+    weights, by_bytes = pairs.units.copy(), ~alike[pairs.slice_ids]
+    weights[by_bytes, 0] = pairs.before[by_bytes, 0]
+    weighted = replace(pairs, units=weights)
+    if clusters is None:
+        found = estimate(weighted, columns[is_ppl])
+    else:
+        found = by_documents(weighted, clusters)
     found = Estimates(*(values[columns] for values in vars(found).values()))
     units, documents, worse, before, after = (
         pairs.per_column(values)[columns]
@@ -73,7 +80,7 @@ def slice_changes(
         return np.select([is_ppl, is_bpb], [np.exp(mean), mean], 1 - mean)
 
     def change(rise: Floats) -> Floats:
-        return np.select([is_ppl, is_bpb], [np.expm1(rise), rise / before], 0 - rise)
+        return np.select([is_ppl, is_bpb], [np.expm1(rise), rise], 0 - rise)
 
     enough = found.clusters >= MIN_CLUSTERS
     one_sided = np.where(enough, found.p_above(), np.nan)
@@ -93,7 +100,7 @@ def slice_changes(
     exceeds = np.zeros(len(columns), bool)
     if fail_above is not None:
         share = fail_above / 100
-        allowed = np.select([is_ppl, is_bpb], [math.log1p(share), share * before], share)
+        allowed = np.where(is_ppl, math.log1p(share), share)
         beyond = holm(found.p_above(allowed)) < ALPHA
         exceeds = (findings == "broken") | (beyond & (findings != "negligible"))
     table: dict[str, NDArray[Any]] = {

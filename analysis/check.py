@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from pplflow.analysis.verdicts import (
     SliceVerdict,
     Verdict,
     VerdictHistory,
+    dropped_lately,
     judge_timeline,
     no_history,
     restarted_lately,
@@ -44,6 +45,7 @@ class SeriesCheck:
     detectable: float | None  # the median slice's smallest rise in perplexity that is an alarm
     notes: Sequence[str]  # what else a reader must know: rollbacks, failures, new setups
     history: VerdictHistory
+    is_baseline: bool = False  # the newest checkpoint is the pinned one
 
     @property
     def exit_status(self) -> int:
@@ -88,7 +90,8 @@ def check_store(
         place, own = (its_series, its_suite), by_series[its_series]
         lineage, rollbacks = surviving(checkpoints_of(own))
         history = _history(reader, own, lineage, its_suite, pinned, settings)
-        failed = _failures([f for f in failures if (f["series"], f["suite"]) == place], lineage)
+        its_failures = [f for f in failures if (f["series"], f["suite"]) == place]
+        failed = _failures(its_failures, lineage, rollbacks)
         if history.checkpoints or failed:
             seen = _last_seen([judged_at.get((place, c.name), np.inf) for c in history.checkpoints])
             notes = _notes(history, lineage, rollbacks)
@@ -97,7 +100,9 @@ def check_store(
                 if isinstance(max_age_hours, Mapping)
                 else max_age_hours
             )
-            checks.append(_conclude(its_series, its_suite, history, seen, failed, notes, age))
+            check = _conclude(its_series, its_suite, history, seen, failed, notes, age)
+            is_baseline = bool(check.checkpoint and check.checkpoint.name == settings.baseline)
+            checks.append(replace(check, is_baseline=is_baseline))
     return checks
 
 
@@ -106,9 +111,9 @@ def exit_status(checks: Sequence[SeriesCheck]) -> int:
     judged = [check for check in checks if check.status != "unjudged"]
 
     def is_aside(check: SeriesCheck) -> bool:
-        """A lone reference model, or a side suite on a checkpoint that another suite covers."""
+        """A model kept for reference, or a side suite on a checkpoint that another covers."""
         newest = check.history.checkpoints[-1]
-        if len(check.history.checkpoints) == 1 and newest.step is None:
+        if check.is_baseline or (len(check.history.checkpoints) == 1 and newest.step is None):
             return True
         return any(newest in other.history.checkpoints for other in judged)
 
@@ -137,7 +142,7 @@ def _history(
 
 
 def _failures(
-    rows: Sequence[dict[str, Any]], lineage: Sequence[Checkpoint]
+    rows: Sequence[dict[str, Any]], lineage: Sequence[Checkpoint], rollbacks: Sequence[Rollback]
 ) -> dict[Checkpoint, str]:
     """The error of each failed checkpoint that no rollback has abandoned."""
     failed = {
@@ -150,6 +155,7 @@ def _failures(
         checkpoint: failed[checkpoint]
         for checkpoint in in_order(list(failed))
         if not any(other.undoes(checkpoint) for other in lineage)
+        and not any(rollback.to.is_behind(checkpoint) for rollback in rollbacks)
     }
 
 
@@ -172,6 +178,10 @@ def _notes(
         "little was scored alike before. Score the checkpoint before it again to join the two."
         for checkpoint, count in restarted_lately(history)
     ]
+    if gone := dropped_lately(history):
+        notes.append(
+            f"No longer scored: {gone[0]}" + f" and {len(gone) - 1} more" * (len(gone) > 1) + "."
+        )
     if history.checkpoints and history.checkpoints[-1] != lineage[-1]:
         notes.append(f"The series has reached {lineage[-1]}, which this suite has not scored.")
     return notes

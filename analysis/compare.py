@@ -14,9 +14,7 @@ from pplflow.analysis.explain import Explanation, explain
 from pplflow.analysis.losses import LossReader
 from pplflow.analysis.pairing import Pairs, pair
 from pplflow.analysis.scored import Scored, read_scored, readable_store
-from pplflow.analysis.statistics import (
-    Indices,
-)
+from pplflow.analysis.statistics import Indices
 from pplflow.config.errors import InputError
 from pplflow.storage.store import Store
 

@@ -20,12 +20,16 @@ class Checkpoint:
     def __str__(self) -> str:
         return self.name if self.step is None else f"step {self.step}"
 
-    def undoes(self, other: "Checkpoint") -> bool:
-        """Whether training went back from `other` before it wrote this one."""
-        if self.step is None or other.step is None or other.step < self.step:
+    def is_behind(self, other: "Checkpoint") -> bool:
+        """Whether it was written after `other`, yet is at its step or below."""
+        if self.step is None or other.step is None:
             return False
-        later = self.written_at - other.written_at
-        return later >= _CLEARLY_LATER or (later > timedelta(0) and self.written_at > other.seen_at)
+        return self.step <= other.step and self.written_at > other.written_at
+
+    def undoes(self, other: "Checkpoint") -> bool:
+        """Whether training surely went back from `other` before it wrote this one."""
+        clearly_later = self.written_at - other.written_at >= _CLEARLY_LATER
+        return self.is_behind(other) and (clearly_later or self.written_at > other.seen_at)
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,9 @@ def surviving(checkpoints: Sequence[Checkpoint]) -> tuple[list[Checkpoint], list
     for checkpoint in sorted(checkpoints, key=lambda checkpoint: checkpoint.written_at):
         if (step := checkpoint.step) is not None:
             # Below every known step there was nothing to go back to: that is an archive restored.
-            if lowest <= step <= highest and (undone := set(filter(checkpoint.undoes, kept))):
+            if lowest <= step <= highest and any(map(checkpoint.undoes, kept)):
+                # That includes those written just before a quick restart.
+                undone = set(filter(checkpoint.is_behind, kept))
                 rollbacks.append(Rollback(checkpoint, tuple(in_order(list(undone)))))
                 kept = [other for other in kept if other not in undone]
             lowest, highest = min(lowest, step), max(highest, step)

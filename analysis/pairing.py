@@ -47,9 +47,13 @@ class Pairs:
     def in_bits_per_byte(self, slices: Flags) -> "Pairs":
         """With these slices' losses over bytes, which unlike tokens mean the same to all."""
         own = slices[self.slice_ids]
-        units = self.units.copy()
-        units[own, 0] = self.reader.documents(self.candidate).bytes[self.rows[own]] * np.log(2)
-        return replace(self, units=units)
+        new = self.reader.documents(self.candidate).bytes[self.rows[own]]
+        old = self.reader.documents(self.baselines[0]).bytes[self.baseline_rows[0][own]]
+        units, before = self.units.copy(), self.before.copy()
+        units[own, 0] = new * np.log(2)
+        # A protocol may score only part of a document.
+        before[own, 0] *= new / np.maximum(old, 1)
+        return replace(self, units=units, before=before)
 
     def per_column(self, values: Floats | Flags) -> Floats:
         """Add up documents x metrics."""
@@ -100,7 +104,12 @@ def by_documents(pairs: Pairs, clusters: Indices | None = None) -> Estimates:
         )
         slice_ids = slice_ids[firsts]
     columns = columns_of(slice_ids).ravel()
-    return clustered(differences.ravel(), units.ravel(), columns, pairs.column_count)
+    found = clustered(differences.ravel(), units.ravel(), columns, pairs.column_count)
+    # Answers that flip are rare events, whose spread a sample understates: as Agresti and Min
+    # do, count half a flip more each way.
+    is_accuracy = np.arange(pairs.column_count) % len(METRICS) > 0
+    extra = is_accuracy / (pairs.per_column(pairs.units) + 2)
+    return replace(found, stderr=np.hypot(found.stderr, extra))
 
 
 def estimate(pairs: Pairs, columns: Indices) -> Estimates:

@@ -10,6 +10,7 @@ from pplflow.analysis.baselines import MIN_HISTORY, Baseline, Memory, limit_in_n
 from pplflow.analysis.statistics import (
     ALPHA,
     HARDWARE_NOISE,
+    MIN_CLUSTERS,
     Estimates,
     Flags,
     Floats,
@@ -51,7 +52,8 @@ class Curves:
 class Limits:
     gross: float  # what is an alarm while the noise is unknown
     behind: float | None = None  # the least lost progress that is an alarm
-    tolerance: float | None = None  # replaces every other limit
+    tolerance: float | None = None  # replaces both of those, and the noise
+    certain: float = np.inf  # a jump so large that the documents need not agree
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ def judge(curves: Curves, limits: Limits, test: Test, pinned: Floats | None = No
         over, jump = change > band, change > detectable
         suspect = jump | (over & (red | baseline.is_lowered | (was_over & known)))
         sure = _confirmed(curves, test, at, baseline, band, suspect, red)
+        sure |= jump & (change > limits.certain)
 
         missed = np.where(present[at], 0, missed + 1)
         reasons = _first_that_holds(
@@ -165,9 +168,10 @@ def _confirmed(
         paired = test(at, asked, baseline.end[asked], baseline.length[asked])
         p = np.where(curves.setups[at] >= 0, 1.0, np.nan)
         p[asked] = paired.p_above(-baseline.owed[asked])
-        # With no documents left to test on, the curve alone decides.
-        untested = np.isnan(p[asked]) & curves.enough[at, asked]
-        cleared = paired.mean + baseline.owed[asked] <= band[asked]
+        # With too little left to test on, after pruning or a new corpus, the curve alone decides.
+        tested = (paired.clusters >= MIN_CLUSTERS) & ~np.isnan(p[asked])
+        untested = ~tested & curves.enough[at, asked]
+        cleared = tested & (paired.mean + baseline.owed[asked] <= band[asked])
         sure[asked] = (red[asked] | untested | (holm(p)[asked] < ALPHA)) & ~cleared
     return sure
 

@@ -12,7 +12,7 @@ from pplflow.analysis.baselines import MIN_HISTORY
 from pplflow.analysis.lineage import Checkpoint
 from pplflow.analysis.rule import Judged, Limits, Reason, judge
 from pplflow.analysis.scored import METRICS, Scored, Slice, as_change, as_level
-from pplflow.analysis.statistics import ALPHA, Flags, Floats, Indices
+from pplflow.analysis.statistics import ALPHA, MIN_CLUSTERS, Flags, Floats, Indices
 from pplflow.analysis.timeline import Timeline
 
 Verdict = Literal["broken", "regressed", "watch", "unjudged", "ok"]
@@ -150,8 +150,8 @@ def judge_timeline(
     columns = np.flatnonzero((timeline.setups[: timeline.length] >= 0).any(axis=0))
     is_loss = columns % len(METRICS) == 0
     share = None if tolerance is None else tolerance / 100
-    for_loss = Limits(math.log(1.2), math.log(1.05), share and math.log1p(share))
-    for_accuracy = Limits(0.1, None, share)
+    for_loss = Limits(math.log(1.2), math.log(1.05), share and math.log1p(share), math.log(2))
+    for_accuracy = Limits(0.1, None, share, 1)
     judged = Judged.blank((timeline.length, len(columns)))
     for family, limits in ((is_loss, for_loss), (~is_loss, for_accuracy)):
         if family.any():
@@ -182,10 +182,18 @@ def restarted_lately(history: VerdictHistory) -> list[tuple[Checkpoint, int]]:
     return [(checkpoint, count) for checkpoint, count in recent if count]
 
 
+def dropped_lately(history: VerdictHistory) -> list[Slice]:
+    """The slices that a recent checkpoint has and the newest lacks."""
+    scored = history.codes[-MIN_HISTORY:] != Reason.ABSENT
+    gone = scored.any(axis=0) & ~scored[-1:].any(axis=0)
+    return sorted({history.tracks[track].slice for track in np.flatnonzero(gone).tolist()})
+
+
 def _judge(timeline: Timeline, columns: Indices, limits: Limits) -> Judged:
     newest, pinned, is_pinned = timeline.length - 1, None, bool(timeline.commits[-1])
     if is_pinned:
         pinned = np.array([timeline.change(-1, at, columns) for at in range(timeline.length)])
+        pinned[~np.isfinite(pinned)] = np.nan  # anything is better than an infinite loss
         # A baseline says nothing about itself, or about what came before it.
         names = [commits[0].checkpoint for commits in timeline.commits]
         if names[-1] in names[:-1]:
@@ -200,7 +208,10 @@ def _judge(timeline: Timeline, columns: Indices, limits: Limits) -> Judged:
         # With few documents it is their disagreement, not the noise, that hides a change.
         ones = np.ones(len(columns), np.intp)
         against = timeline.length if is_pinned else newest - 1
-        margin = timeline.test(newest, ones * against, ones, columns).margin(ALPHA / len(columns))
+        paired = timeline.test(newest, ones * against, ones, columns)
+        margin = paired.margin(ALPHA / len(columns))
+        tested = (paired.clusters >= MIN_CLUSTERS) & ~np.isnan(margin)
+        margin = np.fmin(margin, limits.certain) * (tested | ~timeline.enough[newest, columns])
         judged.detectable[newest] = np.fmax(judged.detectable[newest], margin)
     judged.detectable[np.isnan(judged.change)] = np.nan
     return judged

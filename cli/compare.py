@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _MARKED_NATS = 1.0
 _LEGEND = {
+    "no difference": "not significant once the number of rows is allowed for",
     "negligible": "under 0.1% of perplexity, about what differing hardware causes",
     "unjudged": "too few documents and tokens for an interval, or a broken baseline",
 }

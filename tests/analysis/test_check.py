@@ -137,6 +137,7 @@ def test_one_loss_that_is_not_finite_breaks_its_slice_and_spoils_no_later_verdic
     assert (found.status, found.exit_status, verdicts(found)["en"]) == ("broken", 3, "broken")
     healthy.add(14, losses(NEWS, 14))
     assert check(healthy).status == "ok"
+    assert max(row.detectable for row in check(healthy).slices) < 0.2
     healthy.add(15, losses(NEWS, 15, en=0.5))
     assert verdicts(check(healthy))["en"] == "regressed"
 
@@ -317,3 +318,51 @@ def test_a_pinned_baseline_replaces_the_best_stretch(healthy):
         healthy.add(step, losses(NEWS, step, es=-0.5 * (step < 16)))
     assert check(healthy).status == "regressed"
     assert check(healthy, baseline="run/checkpoint-2").status == "ok"
+
+
+def test_a_quick_restart_also_abandons_what_was_written_just_before_it(store):
+    def at(minutes):
+        return {"written_at": START + timedelta(minutes=minutes)}
+
+    for step in range(1, 16):
+        store.add(step, losses(NEWS, step), **at(30 * step))
+    store.fail(16, "cut short", **at(460))
+    store.add(13, losses(NEWS, 13, es=0.5), checkpoint="again", **at(490))
+    found = check(store, tolerance=99)
+    assert (found.checkpoint.name, found.status) == ("again", "ok")
+    assert check(store).status == "regressed"
+
+
+def test_a_slice_too_small_to_test_is_red_when_its_perplexity_doubles(store):
+    tiny = corpus(1)
+    for step in range(1, 13):
+        store.add(step, losses(tiny, step))
+    assert check(store).detectable == pytest.approx(1)
+    store.add(13, losses(tiny, 13, es=1))
+    assert verdicts(check(store)) == {"en": "unjudged", "es": "regressed", "fr": "unjudged"}
+
+
+def test_pruned_token_losses_do_not_hide_a_regression_of_two_books(store):
+    books, rng = Corpus("books", documents("en", 2, words=1000)), np.random.default_rng(0)
+    for step in range(1, 13):
+        store.add(step, {books: rng.normal(3000, 10, 2)})
+    store.add(13, {books: [3200.0, 3600.0]})
+    assert check(store).status == "regressed"
+
+
+def test_a_slice_that_leaves_the_suite_is_named(healthy):
+    healthy.add(13, losses(corpus(languages=("en", "fr")), 13))
+    assert check(healthy).notes == ["No longer scored: es/web in news."]
+
+
+def test_an_infinite_pinned_baseline_passes_nothing(store):
+    release = store.add(1, losses(NEWS, 1, shift=np.inf))
+    store.add(2, losses(NEWS, 2))
+    assert check(store, baseline=release, tolerance=2).exit_status == 1
+
+
+def test_the_series_that_ends_in_the_pinned_baseline_does_not_spoil_green(store):
+    release = store.add(1, losses(NEWS, 1), series="release")
+    store.add(1, losses(NEWS, 1))
+    settings = CheckConfig(baseline=release, tolerance=2)
+    assert exit_status(check_store(store.location, settings=settings)) == 0

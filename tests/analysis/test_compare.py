@@ -159,3 +159,28 @@ def test_the_protocol_that_both_were_scored_under_is_the_one_compared(store, bef
 def test_checkpoints_that_share_nothing_are_refused(store, before):
     with pytest.raises(InputError, match="share no scored document"):
         compare(store, {NEWS: before}, {Corpus("other", NEWS.documents): before})
+
+
+def test_the_interval_in_bits_per_byte_is_that_of_the_ratio(store, before):
+    by_bytes, sums = Corpus("news", NEWS.documents, tokenizer="bytes"), before.sum(axis=1)
+    row = compare(store, {NEWS: sums}, {by_bytes: sums * 1.3}).slices[0]
+    assert (row.low, row.high) == pytest.approx((0.3, 0.3))
+
+
+def test_scoring_half_of_each_document_does_not_change_bits_per_byte(store):
+    half = Corpus("news", NEWS.documents, tokenizer="bytes", sizes=(NEWS.tokens, NEWS.bytes // 2))
+    row = compare(store, {NEWS: NEWS.bytes * 1.0}, {half: half.bytes * 1.0}).slices[0]
+    assert (row.baseline, row.change) == pytest.approx((row.candidate, 0))
+
+
+def test_accuracy_intervals_cover_the_truth_though_few_answers_change(store):
+    quiz = Corpus(
+        "quiz", [d for n in range(400) for d in documents(f"l{n}", 30, words=2)], "choice"
+    )
+    draws = np.random.default_rng(0).random(12_000)
+    names = [
+        store.add(step, {quiz: np.ones(12_000)}, correct={quiz: draws < known})
+        for step, known in enumerate((0.6, 0.5))
+    ]
+    rows = [r for r in compare_checkpoints(store.location, *names).slices if r.metric == "acc"]
+    assert np.mean([row.low <= -0.1 <= row.high for row in rows]) >= 0.93

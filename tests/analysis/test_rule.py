@@ -65,6 +65,12 @@ def test_a_slice_that_stalls_while_the_others_learn_is_found_and_stays_red():
     assert not np.delete(found >= Reason.JUMP, 2, axis=1).any()
 
 
+def test_a_leap_is_not_progress_that_the_slice_must_repeat():
+    levels = 5 - 0.01 * np.arange(50)[:, None] + np.random.default_rng(0).normal(0, 0.01, (50, 8))
+    levels[16:, 0] -= 0.5
+    assert not red(levels).any()
+
+
 def test_a_mended_spike_is_not_progress_that_the_slice_must_repeat():
     levels = learning(1)
     levels[10:16, 0] += 1
