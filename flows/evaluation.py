@@ -49,7 +49,8 @@ def evaluate(config: str | Path | Config, model: str | None = None) -> list[Stan
     if any(standing.error for standing in standings):
         raise CheckpointsFailedError(standings)
     if model and not any(standing.evaluation for standing in standings):
-        raise PplflowError(f"{model} was not scored: {standings[0].waiting}")
+        reason = standings[0].waiting if standings else "its weights are gone"
+        raise PplflowError(f"{model} was not scored: {reason}")
     return standings
 
 

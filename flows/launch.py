@@ -3,12 +3,10 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 
 from pplflow.config.errors import PplflowError
 from pplflow.config.suite import Config
 from pplflow.flows.temporary_server import prefect_server
-from pplflow.tasks.discovery import discover
 from pplflow.tasks.planning import preflight
 from pplflow.tasks.survey import Standing, survey
 from pplflow.tasks.workers import open_workers
@@ -19,8 +17,12 @@ log = logging.getLogger(__name__)
 def launch(config: Config) -> list[Standing]:
     preflight(config)
     with open_workers(config.scoring) as workers:
-        done = list(takewhile(lambda standing: standing.evaluation, survey(config, workers)))
-        if len(done) == len(discover(config)):
+        done = []
+        for standing in survey(config, workers):
+            if not standing.evaluation:
+                break
+            done.append(standing)
+        else:
             log.info("nothing to score: %s is up to date", config.store)
             return done
         workers.warm_up()

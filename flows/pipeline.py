@@ -27,10 +27,10 @@ def score_suite(
 
     With `strict`, a model that was asked for by name and cannot be used is an error at once.
     """
-    candidates = discover(config)
     store = Store.create(config.store)
     with running(store), open_workers(config.scoring) as workers:
         history = History(store)
+        candidates = discover(config, {evaluation.source for evaluation in history.evaluations})
         check_series_names(history, candidates)
         corpora = [stages.read_corpus(store, corpus, config.scoring) for corpus in config.corpora]
         for corpus in corpora:

@@ -1,10 +1,11 @@
 """Find the checkpoints that a config names, with their series, steps and readiness."""
 
 import json
+import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -47,14 +48,17 @@ class Candidate:
     max_age_hours: float | None = None  # of its series' newest checkpoint
 
 
-def discover(config: Config) -> list[Candidate]:
-    """Newest first, the series taking turns: one's backlog never delays another's latest."""
+def discover(config: Config, scored: Collection[str] = ()) -> list[Candidate]:
+    """Newest first, the series taking turns: one's backlog never delays another's latest.
+
+    A glob passes over the step folders among `scored` that have lost their weights since.
+    """
     if not config.series:
         raise InputError("no model to score: give --model, or `series` in a config")
     found: dict[tuple[str, str], Candidate] = {}
     origins: dict[str, str] = {}
     for series in config.series:
-        for candidate in _candidates(series):
+        for candidate in _candidates(series, scored):
             twin = found.setdefault((candidate.series, candidate.name), candidate)
             origin = origins.setdefault(candidate.series, candidate.series_origin)
             if twin.location != candidate.location or (
@@ -88,25 +92,24 @@ def without_empty_globs(config: Config) -> tuple[Config, list[str]]:
 
 def reason_to_wait(candidate: Candidate) -> str | None:
     """Why a training run's folder cannot be scored yet. Trainer writes its state file last."""
-    if candidate.is_lone:
-        return None
-    folder = Path(candidate.location)
     try:
-        touched = max(path.lstat().st_mtime for path in [folder, *folder.iterdir()])
+        return None if candidate.is_lone else _unfinished(candidate)
     except FileNotFoundError:
         return "it is being deleted"
-    if time.time() - touched > _SETTLED_SECONDS:
+    except OSError:  # unreadable, which the attempt to score it reports
         return None
-    if _trainer_state(folder) is not None:
-        # Rotation deletes files in any order. Weights that are all there but unreadable are broken.
-        return "it is being deleted" if _lacks_files(candidate) else None
-    by_trainer = (folder / "training_args.bin").exists() or any(
-        folder.parent.glob(f"*/{TRAINER_STATE}")
-    )
-    awaits_state = by_trainer and candidate.step is not None
-    if awaits_state or not is_complete(folder) or _lacks_files(candidate):
-        return "it is still being written"
-    return None
+
+
+def step_of(location: str) -> int | None:
+    """Ask anew each time: a folder such as `latest` holds another step after every save."""
+    path = Path(location)
+    if not path.is_absolute():
+        numbered = re.fullmatch(r"step[-_]?(\d+)(-.*)?", location.partition("@")[2])
+    elif isinstance(step := (_trainer_state(path) or {}).get("global_step"), int):
+        return step
+    else:
+        numbered = _STEP_FOLDER.fullmatch(path.name)
+    return int(numbered[1]) if numbered else None
 
 
 def training_log(candidate: Candidate) -> list[tuple[int, str, float]]:
@@ -121,11 +124,29 @@ def training_log(candidate: Candidate) -> list[tuple[int, str, float]]:
     ]
 
 
-def _candidates(series: SeriesConfig) -> Iterator[Candidate]:
+def _unfinished(candidate: Candidate) -> str | None:
+    folder = Path(candidate.location)
+    touched = max(path.lstat().st_mtime for path in [folder, *folder.iterdir()])
+    if time.time() - touched > _SETTLED_SECONDS:
+        return None
+    if _trainer_state(folder) is not None:
+        # Rotation deletes files in any order. Weights that are all there but unreadable are broken.
+        return "it is being deleted" if _lacks_files(candidate) else None
+    by_trainer = (folder / "training_args.bin").exists() or any(
+        folder.parent.glob(f"*/{TRAINER_STATE}")
+    )
+    awaits_state = by_trainer and candidate.step is not None
+    if awaits_state or not is_complete(folder) or _lacks_files(candidate):
+        return "it is still being written"
+    return None
+
+
+def _candidates(series: SeriesConfig, scored: Collection[str]) -> Iterator[Candidate]:
     for location in series.checkpoints:
         if is_pattern(location):
             for folder in _matching_folders(location):
-                yield _candidate(str(folder), series, matched=True)
+                if not (str(folder) in scored and _is_cleared(folder)):
+                    yield _candidate(str(folder), series, matched=True)
         else:
             yield _candidate(location, series, matched=False)
 
@@ -145,23 +166,17 @@ def _matching_folders(pattern: str) -> list[Path]:
 
 def _candidate(location: str, series: SeriesConfig, *, matched: bool) -> Candidate:
     path = Path(location)
-    step, in_run = None, False
+    in_run = False
     if path.is_absolute():
-        numbered = _STEP_FOLDER.fullmatch(path.name)
-        in_run = bool(numbered) or path.name in _MOVING_FOLDERS
-        step = (_trainer_state(path) or {}).get("global_step")
-        if not isinstance(step, int):
-            step = int(numbered[1]) if numbered else None
+        in_run = bool(_STEP_FOLDER.fullmatch(path.name)) or path.name in _MOVING_FOLDERS
         origin = path.parent if in_run else path
         series_name, series_origin = series.name or origin.name, str(origin.resolve())
         name = f"{series_name}/{path.name}" if in_run or series.name else path.name
         if name == f"{path.name}/{path.name}" and not in_run:
             name = path.name
     else:
-        series_origin, _, revision = location.partition("@")
+        series_origin = location.partition("@")[0]
         series_name, name = series.name or series_origin, location
-        if numbered := re.fullmatch(r"step[-_]?(\d+)(-.*)?", revision):
-            step = int(numbered[1])
     return Candidate(
         location=location,
         name=name,
@@ -170,7 +185,7 @@ def _candidate(location: str, series: SeriesConfig, *, matched: bool) -> Candida
         series_is_named=series.name is not None,
         tokenizer=series.tokenizer,
         is_lone=not (matched or (in_run and path.is_dir())),
-        step=step,
+        step=step_of(location),
         max_age_hours=series.max_age_hours,
     )
 
@@ -190,12 +205,19 @@ def _lacks_files(candidate: Candidate) -> bool:
     return any(map(_has_vocabulary, neighbours))
 
 
+def _is_cleared(folder: Path) -> bool:
+    """Rotation may leave the folder itself, and people keep the logs of what they delete."""
+    weights = (file for name in ("*.safetensors", "*model*.bin") for file in folder.glob(name))
+    return bool(_STEP_FOLDER.fullmatch(folder.name)) and not any(weights)
+
+
 def _has_vocabulary(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in VOCABULARIES)
 
 
 def _has_config(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG))
+    # Unlike `Path.exists`, this takes an unreadable folder, such as `lost+found`, for a no.
+    return any(os.path.exists(folder / name) for name in (CONFIG, ADAPTER_CONFIG))  # noqa: PTH110
 
 
 def _trainer_state(folder: Path) -> dict[str, Any] | None:

@@ -24,8 +24,15 @@ from pplflow.storage.history import Evaluation, History
 from pplflow.storage.keys import key_of
 from pplflow.storage.layout import table_file
 from pplflow.tasks import host
-from pplflow.tasks.discovery import Candidate, discover
-from pplflow.tasks.fingerprints import Signatures, fingerprint, reading, signatures
+from pplflow.tasks.discovery import Candidate, discover, step_of
+from pplflow.tasks.fingerprints import (
+    CheckpointChangedError,
+    Signatures,
+    fingerprint,
+    reading,
+    signatures,
+    were_half_replaced,
+)
 from pplflow.tasks.host import ModelSpec, ScoreJob, TokenizerSpec
 from pplflow.tasks.ingest import ShardedCorpus, library_versions, recall_token_shards
 from pplflow.tasks.naming import checkpoint_name, suite_origin
@@ -42,6 +49,13 @@ class Plan:
     tokenizer: TokenizerSpec
     encodings: dict[str, str]  # by kind of corpus
     files: Signatures  # of the model, when it was planned
+
+    def met_a_save(self) -> bool:
+        """Whether a save has since finished that was under way when the files were read."""
+        has_new_step = step_of(self.candidate.location) != self.candidate.step
+        return were_half_replaced(self.files) or (
+            has_new_step and signatures(self.files) == self.files
+        )
 
 
 def preflight(config: Config) -> None:
@@ -71,6 +85,9 @@ class Planner:
         files = sources.model_files(source)
         first_seen = signatures(files)
         weights = fingerprint(self.store, files)
+        candidate = replace(candidate, step=step_of(candidate.location))
+        if signatures(files) != first_seen:
+            raise CheckpointChangedError
 
         def describe() -> dict[str, Any]:
             with reading(self.store, files, weights):

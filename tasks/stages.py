@@ -17,7 +17,7 @@ from pplflow.storage.history import Evaluation
 from pplflow.storage.layout import table_file
 from pplflow.storage.store import Store
 from pplflow.tasks import host, ingest
-from pplflow.tasks.fingerprints import CheckpointChangedError, were_half_replaced
+from pplflow.tasks.fingerprints import CheckpointChangedError
 from pplflow.tasks.host import ScoreJob
 from pplflow.tasks.ingest import ShardedCorpus
 from pplflow.tasks.planning import Plan, Planner
@@ -72,7 +72,7 @@ def commit_evaluation(
     started_at: datetime,
 ) -> tuple[Evaluation, list[str]]:
     """Return what was committed, and what the user should be warned of."""
-    if were_half_replaced(plan.files):
+    if plan.met_a_save():
         raise CheckpointChangedError
     store, versions = planner.store, json.dumps(ingest.library_versions())
     if not store.exists(vocabulary := table_file("vocabularies", plan.evaluation.tokenizer)):

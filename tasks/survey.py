@@ -62,7 +62,7 @@ def survey(config: Config, workers: Workers) -> Iterator[Standing]:
         corpora = [shard_corpus(history.store, c, config.scoring) for c in config.corpora]
         return Planner(config, history, workers, corpora)
 
-    for candidate in discover(config):
+    for candidate in discover(config, {e.source for e in history.evaluations}):
         if waiting := reason_to_wait(candidate):
             yield Standing(candidate, waiting=waiting)
         elif (candidate.series, config.suite, candidate.step) not in sources:
@@ -76,4 +76,6 @@ def _standing(planner: Planner, candidate: Candidate) -> Standing:
         plan = planner.plan(candidate)
     except PplflowError as error:
         return Standing(candidate, error=error)
+    except OSError as error:
+        return Standing(candidate, error=InputError(str(error)))
     return Standing(candidate, plan.evaluation if planner.is_done(plan) else None)

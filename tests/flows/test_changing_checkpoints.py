@@ -136,3 +136,35 @@ def test_nothing_read_during_a_change_is_remembered(
 
     run(checkpoint("copy/run/checkpoint-1"), corpora, store="undisturbed")
     assert figures(tmp_path / "store") == same_figures(figures(tmp_path / "undisturbed"))
+
+
+def write_state(folder, step):
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+
+
+def test_weights_saved_while_a_folder_awaits_its_turn_get_their_own_step(
+    run, sql, checkpoint, corpora, warm_workers, monkeypatch
+):
+    first, latest = checkpoint("run/checkpoint-9", seed=2), checkpoint("other/latest")
+    write_state(latest, 1)
+    before_call(
+        monkeypatch, warm_workers, "describe_model", lambda: write_state(checkpoint(latest, 1), 2)
+    )
+
+    run([first, latest], corpora)
+
+    assert sql("SELECT step FROM evaluations WHERE series = 'other'") == [(2,)]
+
+
+def test_new_weights_are_not_committed_under_the_last_saves_step(
+    run, sql, checkpoint, corpora, warm_workers, monkeypatch
+):
+    latest = checkpoint("run/latest")
+    write_state(latest, 1)
+    between_shards(monkeypatch, warm_workers, lambda: write_state(latest, 2))
+
+    [standing] = run(latest, corpora)
+
+    assert standing.waiting
+    run(latest, corpora)
+    assert sql("SELECT checkpoint, step FROM evaluations") == [("run/latest", 2)]

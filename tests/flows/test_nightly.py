@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import synthetic_store
-from commands import pplflow
+from commands import PPLFLOW, pplflow
 from sample_corpora import documents, write_jsonl
 
 from pplflow.config.errors import PplflowError
@@ -138,6 +138,17 @@ def test_a_broken_checkpoint_fails_the_night_after_the_others_are_scored(night, 
     assert sql("FROM failures") == []
 
 
+def test_a_scored_folder_whose_weights_were_cleared_away_is_not_broken(night, trained, sql):
+    oldest = trained(1)
+    trained(2)
+    night()
+    (oldest / "model.safetensors").unlink()
+    age(oldest, hours=2)
+
+    assert "0 pending, 0 failed" in night().message
+    assert sql("SELECT step FROM ppl_by_checkpoint ORDER BY step") == [(1,), (2,)]
+
+
 def test_an_empty_glob_fails_the_night_but_not_the_other_series(night, trained, sql):
     trained(1)
 
@@ -255,6 +266,19 @@ def test_a_dry_run_lists_the_work_and_writes_nothing(configure, trained, tmp_pat
         "run run/checkpoint-1 1 to score",
     ]
     assert not (tmp_path / "store").exists()
+
+
+def test_files_that_cannot_be_read_hold_up_no_other_checkpoint(configure, checkpoint, tmp_path):
+    checkpoint("run/step-1")
+    (checkpoint("run/step-2") / "model.safetensors").chmod(0)
+    (tmp_path / "run/lost+found").mkdir(mode=0)
+    # Root reads anyway, unless it gives up that right.
+    user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
+    config = configure(series=[{"checkpoints": "run/*"}])
+
+    listing = subprocess.check_output([*user, PPLFLOW, "run", config, "--dry-run"], text=True)
+
+    assert listing.count("to score") == 2
 
 
 QUIET_NIGHT = """
