@@ -31,6 +31,7 @@ from pplflow.deployments.local_server import local_server
 from pplflow.flows.display import slug
 from pplflow.flows.evaluation import evaluate
 from pplflow.flows.nightly import nightly, report_path
+from pplflow.flows.temporary_server import bypass_proxy
 from pplflow.storage.keys import key_of
 
 _POLL_SECONDS = 3
@@ -62,9 +63,7 @@ def _server(file: Path, port: int | None) -> Iterator[list[str]]:
         return
     folder = settings.home / "pplflow" / f"{file.stem}-{key_of(str(file.resolve()))[:8]}"
     log.info("starting a Prefect server, with its database in %s", folder)
-    # A proxy for the Hub must not be asked for this machine.
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    os.environ["no_proxy"] = ",".join(filter(None, [exempt, "127.0.0.1"]))
+    bypass_proxy()
     with (
         local_server(folder.absolute(), port) as address,
         temporary_settings({"api.url": f"{address}/api", "ui_url": address}),

@@ -60,6 +60,7 @@ def talking_to(url: str) -> Iterator[None]:
     from prefect.events.worker import EventsWorker
     from prefect.settings import temporary_settings
 
+    bypass_proxy()
     EventsWorker.set_client_override(NullEventsClient)
     try:
         with temporary_settings(
@@ -68,6 +69,13 @@ def talking_to(url: str) -> Iterator[None]:
             yield
     finally:
         EventsWorker.set_client_override(None)
+
+
+def bypass_proxy() -> None:
+    """A proxy for the Hub must not be asked for this machine."""
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if {"*", "127.0.0.1"}.isdisjoint(exempt.split(",")):
+        os.environ["no_proxy"] = f"{exempt},127.0.0.1".removeprefix(",")
 
 
 def _serve(descriptor: int) -> None:
