@@ -35,14 +35,17 @@ class Cluster(Workers):
         self._device = device
         self._client: Client | None = None
         self._connecting = threading.Lock()
+        self._was_empty = False
 
     def scoring_width(self) -> int:
         """Asked anew for each shard, so workers may join and leave."""
         return max(self._worker_count(), 1)
 
     def warm_up(self) -> None:
-        if not self._worker_count():
+        is_empty = not self._worker_count()
+        if is_empty and not self._was_empty:
             log.warning("the cluster at %s has no worker yet: waiting for one", self._address)
+        self._was_empty = is_empty
 
     def call(
         self,
@@ -53,6 +56,7 @@ class Cluster(Workers):
     ) -> Result:
         if function not in _ON_DEVICE:
             return super().call(function, *arguments, on_progress=on_progress, stop=stop)
+        self.warm_up()
         request = (self._device, _releases(), function, arguments)
         try:
             # As one opaque value: Dask would look inside containers for tasks of its own.
