@@ -25,6 +25,7 @@ _SHARED_TABLES = ("texts", "labels", "tokens", "vocabularies", "sums")
 _LOCK = "prune"
 _MARKS = "marks"
 _JOB_LOCK = re.compile(r"locks/(run-)?[0-9a-f]{32}")
+_SCRATCH_FILE = re.compile(r"staging/[0-9a-f]{32}|memos/[0-9a-f]{32}\.json")
 _MEMO_SECONDS = timedelta(days=90).total_seconds()
 
 
@@ -124,14 +125,13 @@ def _unneeded(history: History, pruned: set[str]) -> dict[str, tuple[Entry, str]
         for path, entry in candidates.items()
         if is_ours(path) and path not in needed and _scorer_of(path) not in untraceable
     }
-    unneeded |= {
-        path: (entry, "abandoned work") for path, entry in store.listing("staging").items()
-    }
-    return unneeded | {
+    scratch = {path: (entry, "abandoned work") for path, entry in store.listing("staging").items()}
+    scratch |= {
         path: (entry, "old memos")
         for path, entry in store.listing("memos").items()
-        if time.time() - entry.modified > _MEMO_SECONDS and path != f"memos/{_MARKS}.json"
+        if time.time() - entry.modified > _MEMO_SECONDS
     }
+    return unneeded | {path: why for path, why in scratch.items() if _SCRATCH_FILE.fullmatch(path)}
 
 
 def _delete(history: History, paths: Sequence[str]) -> set[str]:

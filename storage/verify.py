@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pplflow.config.errors import InputError
@@ -37,8 +37,8 @@ def verify(location: str) -> tuple[int, list[Fault]]:
             if damaged:
                 faults[path] = _set_aside(store, path)
     for table in layout.COPIED_TABLES:
-        for path in _restore_from_copies(store, table):
-            faults[path] = Fault(path, "damaged" if path in faults else "missing", "restored")
+        for fault in _restore_from_copies(store, table):
+            faults[fault.path] = replace(fault, problem=faults.get(fault.path, fault).problem)
     for table in layout.TABLE_DEPTHS:
         if (seed := layout.seed_file(table)) not in paths or seed in faults:
             store.write(seed, [])
@@ -86,17 +86,19 @@ def _set_aside(store: Store, path: str) -> Fault:
     return Fault(path, "damaged", "set aside")
 
 
-def _restore_from_copies(store: Store, table: str) -> Iterator[str]:
+def _restore_from_copies(store: Store, table: str) -> Iterator[Fault]:
     # Copies are written second, so listing them first never takes a commit in progress for a loss.
-    copies = store.files_in(f"copies/{table}")
+    copies = {path for path in store.files_in(f"copies/{table}") if path.endswith(".copy")}
     originals = set(filter(is_ours, store.files_in(table)))
     for copy in sorted(copies):
         path = copy.removeprefix("copies/").removesuffix(".copy")
         if not parquet.is_intact(data := store.read_bytes(copy)):
             copies.remove(copy)
+            if path not in originals:
+                yield _set_aside(store, copy)
         elif path not in originals:
             store.write_bytes(path, data)
-            yield path
+            yield Fault(path, "missing", "restored")
     with suppress(StoreError):  # a read-only store is sound without them
         for path in originals:
             if layout.copy_of(path) not in copies:

@@ -51,7 +51,7 @@ def abandoned(store, tmp_path):
     uncommitted = shutil.ignore_patterns("evaluations", "_schema.parquet")
     shutil.copytree(tmp_path / "killed", store, ignore=uncommitted, dirs_exist_ok=True)
     (store / "staging").mkdir()
-    (store / "staging/0123").write_bytes(b"half a fi")
+    (store / "staging" / ("0" * 32)).write_bytes(b"half a fi")
     return everything(store).keys() - before
 
 
@@ -139,17 +139,22 @@ def test_files_are_not_taken_for_abandoned_because_another_is_missing(store):
 
 
 def test_old_memos_and_idle_locks_go_and_a_users_own_files_stay(store):
-    Store.open(store).note("old", 1)
-    Store.open(store).note("new", 1)
-    os.utime(store / "memos/old.json", (0, 0))
+    old, new = "0" * 32, "1" * 32
+    Store.open(store).note(old, 1)
+    Store.open(store).note(new, 1)
+    os.utime(store / f"memos/{old}.json", (0, 0))
+    (store / "staging").mkdir(exist_ok=True)
+    own = [store / name for name in ("sums/mine.parquet", "staging/mine", "memos/mine.json")]
+    for path in own:
+        os.utime(shutil.copy(min(stored_files(store, "sums/*")), path), (0, 0))
     with Store.open(store).lock("0" * 32):
-        own = shutil.copy(min(stored_files(store, "sums/*")), store / "sums/mine.parquet")
+        pass
 
     prune_now(store)
 
-    assert [Store.open(store).recall(key) for key in ("old", "new")] == [None, 1]
+    assert [Store.open(store).recall(key) for key in (old, new)] == [None, 1]
     assert not (store / "locks" / ("0" * 32)).exists()
-    assert own.exists()
+    assert all(path.exists() for path in own)
 
 
 def test_losses_that_a_newer_evaluation_shares_are_kept(run, sql, checkpoint, tmp_path):

@@ -145,3 +145,26 @@ def test_a_read_only_store_answers_and_is_verified(run, checkpoint, tmp_path):
     assert command("run", "--model", model, "--corpus", corpus).returncode == 0
     refused = command("store", "prune")
     assert (refused.returncode, len(refused.stderr.splitlines())) == (1, 1)
+
+
+def test_sums_made_again_fit_their_summary_whatever_the_order_of_the_corpora(
+    run, checkpoint, tmp_path
+):
+    model, corpora, store = checkpoint(), small_shards(tmp_path, 2), tmp_path / "store"
+    run(model, corpora)
+    expected = figures(store)
+    min(stored_files(store, "sums/*")).unlink()
+
+    run(model, corpora[::-1])
+
+    assert figures(store) == same_figures(expected)
+
+
+def test_a_summary_lost_with_its_twin_is_reported(store):
+    summary = min(stored_files(store, "evaluations/*"))
+    twin = f"copies/evaluations/{summary.name}.copy"
+    summary.unlink()
+    flip_a_byte(store / twin)
+
+    assert [(fault.path, fault.outcome) for fault in verify(store)[1]] == [(twin, "set aside")]
+    assert pplflow("store", "prune", "--store", store).returncode == 0
