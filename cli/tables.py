@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import date
@@ -14,30 +15,46 @@ from pplflow.cli.terminal import visible
 
 Row = Sequence[Any]
 
+_GAP = "   "
 _NUMBER = re.compile(r"[-+]?([\d,]*\.?\d+(e[-+]?\d+)?%?|nan|inf)")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Row], title: str | None = None) -> None:
+    from rich.cells import cell_len
+
+    lines = [[visible(_cell(value)) for value in row] for row in (columns, *rows)]
+    by_column = list(zip(*lines, strict=True))
+    widths = [max(map(cell_len, column)) for column in by_column]
+    numeric = [all(_NUMBER.fullmatch(cell or "0") for cell in column[1:]) for column in by_column]
+    width = sum(widths) + len(_GAP) * (len(widths) - 1)
+    if title:
+        print(f"\n{visible(title)}")
+    if sys.stdout.isatty() and width > shutil.get_terminal_size().columns:
+        _print_folded(lines, numeric)
+        return
+    # Rich would take a tenth of a millisecond a cell for the same lines.
+    for number, line in enumerate(lines):
+        gaps = (" " * (size - cell_len(cell)) for cell, size in zip(line, widths, strict=True))
+        cells = zip(line, gaps, numeric, strict=True)
+        print(_GAP.join(gap + cell if right else cell + gap for cell, gap, right in cells).rstrip())
+        if number == 0:
+            print("─" * width)
+
+
+def _print_folded(lines: list[list[str]], numeric: list[bool]) -> None:
+    """Fold rather than cut: a number cut short would be a wrong number."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    cells = [[visible(_cell(value)) for value in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, name in enumerate(columns):
-        numeric = all(_NUMBER.fullmatch(row[index] or "0") for row in cells)
-        # Too narrow a column folds its text: a number cut short would be a wrong number.
-        table.add_column(
-            Text(visible(name)), justify="right" if numeric else "left", overflow="fold"
-        )
-    for row in cells:
-        table.add_row(*map(Text, row))
-    console = Console(width=None if sys.stdout.isatty() else 100_000)
-    if title:
-        console.print(Text(f"\n{visible(title)}", "bold"))
-    console.print(table)
+    for name, right in zip(lines[0], numeric, strict=True):
+        table.add_column(Text(name), justify="right" if right else "left", overflow="fold")
+    for line in lines[1:]:
+        table.add_row(*map(Text, line))
+    Console().print(table)
 
 
 def print_csv(columns: Sequence[str], rows: Iterable[Row]) -> None:

@@ -14,7 +14,7 @@ from pplflow.config.choices import Kind
 from pplflow.config.errors import PplflowError
 from pplflow.scoring.protocols import Protocol
 from pplflow.storage.history import Evaluation, History
-from pplflow.storage.keys import key_of
+from pplflow.storage.keys import commit_name
 from pplflow.storage.layout import score_file, table_file
 from pplflow.storage.schemas import SCHEMAS, SLICE_TOTALS
 from pplflow.storage.store import Store
@@ -94,7 +94,8 @@ def write_sums(
 
     def row_groups() -> Iterator[pa.Table]:
         waiting: list[pa.Table] = []
-        for number, shard in enumerate(shards, 1):
+        # Slices are numbered as they come, and the corpora's order is no part of the file's name.
+        for number, shard in enumerate(sorted(shards, key=lambda shard: shard.corpus), 1):
             waiting.append(sums_of(shard))
             if number == len(shards) or sum(map(len, waiting)) >= _ROW_GROUP_DOCUMENTS:
                 group, waiting = pa.concat_tables(waiting), []
@@ -120,7 +121,7 @@ def commit(history: History, evaluation: Evaluation, totals: Totals, **run: Any)
         if history.name_is_taken(evaluation):
             raise NameTakenError(f"other weights are now called {evaluation.checkpoint}")
         revision = history.next_revision(evaluation)
-        name = key_of(evaluation.content, revision)
+        name = commit_name(evaluation.place, revision, evaluation.content)
         provenance = asdict(evaluation) | run
         provenance |= {
             "evaluation": name,

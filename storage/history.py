@@ -89,7 +89,7 @@ class History:
             commit = Commit(row["evaluation"], row["revision"], row["committed_at"], evaluation)
             self.commits.append(commit)
             self._owners[evaluation.checkpoint] = evaluation.bearer
-            if commit.revision >= self.next_revision(evaluation) - 1:
+            if commit.name >= self._current.get(evaluation.place, commit).name:
                 self._current[evaluation.place] = commit
 
     @property

@@ -13,7 +13,7 @@ from pplflow.storage.layout import PIECE_TOKENS, TABLE_DEPTHS, score_file, table
 from pplflow.storage.store import Entry, LockedError, Store, StoreError
 
 START_LOCK = "start"  # no job starts while this is held
-_OUR_NAME = re.compile(r"\w+(/[0-9a-f]{32}){1,2}(-\d+)?\.parquet")
+_OUR_NAME = re.compile(r"\w+(/[0-9a-f]{32}){1,2}(-\d+)?(-[0-9a-f]{8})?\.parquet")
 
 
 def table_files(store: Store, table: str) -> dict[str, Entry]:

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from pplflow.corpora.documents import Document
-from pplflow.storage.keys import key_of
+from pplflow.storage.keys import commit_name, key_of
 from pplflow.storage.layout import score_file, table_file
 from pplflow.storage.records import record_failure
 from pplflow.storage.schemas import SCHEMAS
@@ -113,7 +113,7 @@ class SyntheticStore:
             slices += _slice_rows(corpus, columns, first=len(slices))
         self.store.write(table_file("sums", content), [_sums_table(sums)])
         shared = {
-            "evaluation": key_of(content, revision),
+            "evaluation": commit_name(place, revision, content),
             "content": content,
             "revision": revision,
             "series": series,

@@ -8,13 +8,14 @@ CREATE OR REPLACE MACRO bits_per_byte(nll_sum, bytes) AS mean_nll(nll_sum, bytes
 -- The path of a file beside an evaluation's own, spelled as DuckDB spells it. Joining on it lets
 -- DuckDB skip every other file unopened.
 CREATE OR REPLACE MACRO stored.path(summary, folder, name) AS
-    summary[:-len('evaluations/.parquet') - 33] || folder || '/' || name || '.parquet';
+    summary[:-len('evaluations/.parquet') - 49] || folder || '/' || name || '.parquet';
 
+-- A commit's name is 48 characters: 32 for its series, checkpoint, suite and protocol, then its
+-- revision.
 CREATE OR REPLACE VIEW stored.current_ids WITH (DEFER_BINDING) AS
-SELECT arg_max(evaluation, (revision, committed_at)) AS evaluation
-FROM stored.evaluations
-WHERE slice = 0
-GROUP BY series, checkpoint, suite, protocol;
+SELECT max(parse_filename(file, true)) AS evaluation
+FROM glob(coalesce(getvariable('pplflow_store'), '.') || '/evaluations/*.parquet')
+GROUP BY parse_filename(file)[:32];
 
 CREATE OR REPLACE VIEW stored.current WITH (DEFER_BINDING) AS
 FROM stored.evaluations SEMI JOIN stored.current_ids USING (evaluation);
