@@ -9,7 +9,7 @@ from pplflow.analysis.statistics import Flags, Floats, Indices, median
 
 STRETCH = 3  # checkpoints in a baseline
 MIN_HISTORY = 8  # checkpoints before the noise is known
-_LAGS = (6, 9, 12)  # how far back to look for the start of a stall
+_LAGS = (6, 9, 12)  # how far back to look for the start of a drift
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Memory:
         return np.asarray(expected_extreme * self.noise / (2 * STRETCH) ** 0.5)
 
     def with_lost_progress(self, base: Baseline, at: int, least: float, among: Flags) -> Baseline:
-        """Hold a slice that all but stopped, while the others went on, to where it should be.
+        """Hold a slice that got worse, while the others went on, to where it should be.
 
         A slice is expected to repeat its earlier progress, slowed as the median slice's has.
         """
@@ -101,9 +101,10 @@ class Memory:
                 # The cap: a leap, as when a language joins the mix, cannot be repeated.
                 expected = np.minimum(earlier * min(usual / usual_earlier, 1), 1.5 * usual)
                 target = self._stretches[start] - expected
-                stalled = progress < np.minimum(expected / 4, usual)
+                # Merely standing still is what a slice does that has learnt all it can.
+                worsened = progress < 0
                 matters = expected - progress > np.maximum(3 * self.noise, least)
-                behind = among & stalled & matters & (target < base.level)
+                behind = among & worsened & matters & (target < base.level)
                 base = Baseline(
                     np.where(behind, target, base.level),
                     np.where(behind, start, base.end),
@@ -114,7 +115,7 @@ class Memory:
         return base
 
     def adopt(self, baseline: Baseline, where: Flags) -> None:
-        """Keep a lowered baseline: a stall must not turn green by getting old."""
+        """Keep a lowered baseline: a drift must not turn green by getting old."""
         self._best[where], self._best_at[where] = baseline.level[where], baseline.end[where]
         self._owed[where] = baseline.owed[where]
 

@@ -29,7 +29,7 @@ _MEANINGS: dict[Reason, tuple[Verdict | Literal[""], str]] = {
     Reason.UNSURE: ("watch", "above its limit, but its documents disagree"),
     Reason.JUMP: ("regressed", "worse than its baseline by more than its limit"),
     Reason.LASTING: ("regressed", "above its noise for two checkpoints or more"),
-    Reason.BEHIND: ("regressed", "stopped improving while the other slices went on"),
+    Reason.BEHIND: ("regressed", "got worse while the other slices improved"),
     Reason.UNRESOLVED: ("regressed", "the setup changed, and nothing shows that it recovered"),
     Reason.NOT_FINITE: ("broken", "the loss is not finite"),
 }

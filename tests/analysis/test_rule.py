@@ -65,6 +65,13 @@ def test_a_slice_that_stalls_while_the_others_learn_is_found_and_stays_red():
     assert not np.delete(found >= Reason.JUMP, 2, axis=1).any()
 
 
+def test_a_slice_that_has_learnt_all_it_can_is_not_behind():
+    steps = np.arange(60)[:, None]
+    levels = 5 - 0.02 * steps + np.random.default_rng(0).normal(0, 0.01, (60, 8))
+    levels[:, 0] = 2 + np.exp(-steps[:, 0] / 6)
+    assert not red(levels).any()
+
+
 def test_a_leap_is_not_progress_that_the_slice_must_repeat():
     levels = 5 - 0.01 * np.arange(50)[:, None] + np.random.default_rng(0).normal(0, 0.01, (50, 8))
     levels[16:, 0] -= 0.5
