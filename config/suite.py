@@ -95,7 +95,7 @@ class ScheduleConfig(Settings):
 
 class Config(Settings):
     name: Name | None = None
-    store: Name = Field(default_factory=default_store)
+    store: Name = Field(default_factory=default_store, validate_default=True)
     corpora: list[CorpusConfig] = Field(min_length=1)
     series: list[SeriesConfig] = Field(default_factory=list)
     scoring: ScoringConfig = ScoringConfig()

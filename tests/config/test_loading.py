@@ -121,9 +121,12 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(load, text, cause):
     assert "\n" not in str(caught.value)
 
 
-def test_no_credential_reaches_the_json_that_prefect_records(load):
+def test_no_credential_reaches_the_json_that_prefect_records(load, monkeypatch):
     config = load("corpora: [{path: 'https://me:secret@127.0.0.1/a.jsonl?signature=secret'}]")
     assert "secret" not in config.model_dump_json()
     with pytest.raises(InputError, match="environment") as caught:
         load(CORPUS + "store: s3://me:secret@bucket")
     assert "secret" not in str(caught.value)
+    monkeypatch.setenv("PPLFLOW_STORE", "s3://me:secret@bucket")
+    with pytest.raises(InputError, match="environment"):
+        load(CORPUS)
