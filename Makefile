@@ -18,6 +18,9 @@ demo: $(INSTALLED)
 	$(BIN)/pplflow sql --store build/demo-store \
 		"SELECT checkpoint, language, ppl, bpb FROM ppl_by_language ORDER BY ALL"
 
+demo-incident: $(INSTALLED)
+	$(BIN)/python examples/planted_incident/demo.py
+
 test: $(INSTALLED)
 	$(BIN)/pytest -m 'not slow'
 
