@@ -69,10 +69,19 @@ def score_sequences(
         losses += engine.score(group, greedy=greedy, on_progress=on_progress)
     cuts = np.cumsum([np.count_nonzero(each.scored) for each in sequences[:-1]], dtype=np.int64)
     nll = np.split(np.concatenate([each.nll for each in losses]), cuts)
+    if kind == "choice":
+        nll = _tied(sequences, nll)
     if not greedy:
         return [Losses(each) for each in nll]
     hits = np.concatenate([each.greedy for each in losses if each.greedy is not None])
     return [Losses(*each) for each in zip(nll, np.split(hits, cuts), strict=True)]
+
+
+def _tied(sequences: Sequence[TokenSequence], values: Sequence[Item]) -> list[Item]:
+    """Equal endings must tie, and rounding would part those that ran in different batches."""
+    first: dict[object, Item] = {}
+    keys = ((each.prefix, each.ids.tobytes(), each.scored.tobytes()) for each in sequences)
+    return [first.setdefault(key, value) for key, value in zip(keys, values, strict=True)]
 
 
 def in_groups(

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import PreTrainedTokenizerBase
 
 from pplflow.config.errors import InputError
+from pplflow.scoring.arguments import Location, as_tokenizer, each_text
 from pplflow.scoring.folders import CONFIG, read_json
 from pplflow.scoring.sequences import Losses, Window
 from pplflow.scoring.tokenizing import TextTokenizer
@@ -29,7 +30,10 @@ def is_ngram(folder: Path) -> bool:
 
 
 def fit_ngram(
-    texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, folder: Path | str, order: int = 3
+    texts: Iterable[str],
+    tokenizer: Location | PreTrainedTokenizerBase,
+    folder: Location,
+    order: int = 3,
 ) -> None:
     """Count the n-grams of the texts, and save them as a checkpoint with its tokenizer."""
     folder = Path(folder)
@@ -38,6 +42,7 @@ def fit_ngram(
     in_use = folder.is_file() or (folder.is_dir() and any(folder.iterdir()))
     if in_use and not ((folder / CONFIG).is_file() and is_ngram(folder)):
         raise InputError(f"{folder} is in use for something else. Name a new folder.")
+    tokenizer = as_tokenizer(tokenizer)
     splitter = TextTokenizer(tokenizer)
     size = len(splitter.pieces)
     if size**order >= 2**63:
@@ -65,7 +70,7 @@ def _token_stream(
 ) -> tuple[Integers, NDArray[np.int8]]:
     """All documents' tokens, and how many tokens of its own document precede each, up to two."""
     tokens, depths = [np.empty(0, dtype=np.int32)], bytearray()
-    remaining = iter(texts)
+    remaining = each_text(texts)
     while batch := list(islice(remaining, _TEXTS_PER_BATCH)):
         stream: list[int] = []
         for ids in splitter.ids(batch, parse_specials=False):

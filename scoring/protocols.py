@@ -25,10 +25,6 @@ class Protocol:
     repeats_bos: bool = False  # a BOS that the tokenizer adds opens every window
     parses_specials: bool = True  # a literal such as <|endoftext|> becomes that token
 
-    @property
-    def joins_corpus(self) -> bool:
-        return joins_corpus(self.name)
-
 
 def joins_corpus(name: ProtocolName) -> bool:
     """Whether a corpus is scored as one text, its documents joined by a blank line."""

@@ -6,16 +6,18 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.nn import Module
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pplflow.config.choices import DTypeName, Kind, ProtocolName
 from pplflow.config.errors import InputError
-from pplflow.scoring.encoder import Encoder, load_tokenizer
+from pplflow.scoring.arguments import Location, as_tokenizer, each_chat, each_pair, each_text
+from pplflow.scoring.encoder import Encoder
 from pplflow.scoring.engine import Engine
 from pplflow.scoring.limits import config_limit, context_limit, saved_dtype
 from pplflow.scoring.loading import resolve_device
@@ -28,11 +30,10 @@ from pplflow.scoring.losses import (
 )
 from pplflow.scoring.protocols import resolve_protocol
 from pplflow.scoring.sequences import Encoded, Losses, TokenIds
-from pplflow.scoring.sources import locate, locate_tokenizer, tokenizer_folder
+from pplflow.scoring.sources import locate, tokenizer_folder
 from pplflow.scoring.textbook import exp_of_mean
 from pplflow.scoring.windows import is_cut
 
-Location = str | os.PathLike[str]
 Chat = Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
 _CHARACTERS_PER_BATCH = 1 << 19
@@ -77,8 +78,8 @@ class Scorer:
         protocol: ProtocolName = "sliding",
         window: int | None = None,
         stride: int | None = None,
-        device: str = "auto",
-        dtype: DTypeName | None = None,
+        device: str | torch.device = "auto",
+        dtype: DTypeName | torch.dtype | None = None,
         temperature: float = 1.0,
         start_token: bool = True,
         batch_tokens: int | None = None,
@@ -87,12 +88,13 @@ class Scorer:
         check_temperature(temperature)
         self._engine: AnyEngine
         if isinstance(model, str | os.PathLike):
-            device = resolve_device(device)
+            device = resolve_device(str(device))
+            dtype = _dtype_name(dtype) if dtype else None
             source = locate(os.fspath(model))
             limit = context_limit(source, trust_remote_code)
             self.protocol = resolve_protocol(protocol, limit=limit, window=window, stride=stride)
             tokenizer = tokenizer_folder(source) if tokenizer is None else tokenizer
-            self.tokenizer = _loaded(tokenizer, trust_remote_code)
+            self.tokenizer = as_tokenizer(tokenizer, trust_remote_code)
             self._engine = load_engine(
                 source,
                 self.protocol,
@@ -105,13 +107,11 @@ class Scorer:
         else:
             if tokenizer is None:
                 raise InputError("A model in memory needs its tokenizer: Scorer(model, tokenizer).")
-            if device != "auto" or dtype is not None:
-                raise InputError(
-                    "A model in memory keeps its device and dtype. Change them with model.to(...)."
-                )
-            limit = config_limit(_config_of(model))
+            inner = _inner(model)
+            _require_as_it_is(inner, str(device), dtype)
+            limit = config_limit(inner.config)
             self.protocol = resolve_protocol(protocol, limit=limit, window=window, stride=stride)
-            self.tokenizer = _loaded(tokenizer, trust_remote_code)
+            self.tokenizer = as_tokenizer(tokenizer, trust_remote_code)
             self._engine = Engine(
                 model,
                 window=self.protocol.window,
@@ -138,21 +138,22 @@ class Scorer:
 
     def score(self, texts: Iterable[str]) -> list[Score]:
         """Score each text by itself."""
-        return [each for (each,) in self._score("text", ((text, ()) for text in _many(texts)))]
+        return [each for (each,) in self._score("text", ((it, ()) for it in each_text(texts)))]
 
     def score_choices(self, items: Iterable[tuple[str, Sequence[str]]]) -> list[list[Score]]:
         """Score each ending after its context. An ending carries its own leading space."""
-        return self._score("choice", ((context, list(_many(each))) for context, each in items))
+        pairs = each_pair(items, "endings")
+        return self._score("choice", ((context, [*each_text(it)]) for context, it in pairs))
 
     def score_completions(self, pairs: Iterable[tuple[str, str]]) -> list[Score]:
         """Score each completion after its prompt, and say whether it is the greedy one."""
-        items = ((prompt, [completion]) for prompt, completion in pairs)
+        items = ((prompt, [*each_text([it])]) for prompt, it in each_pair(pairs, "completion"))
         return [each for (each,) in self._score("completion", items)]
 
     def score_chats(self, chats: Iterable[Chat]) -> list[Score]:
         """Score the assistant's turns. A chat is its messages, or {"messages":, "tools":}."""
-        whole = (chat if isinstance(chat, Mapping) else {"messages": chat} for chat in chats)
-        return [each for (each,) in self._score("chat", ((json.dumps(it), ()) for it in whole))]
+        items = ((json.dumps(chat), ()) for chat in each_chat(chats))
+        return [each for (each,) in self._score("chat", items)]
 
     def _score(self, kind: Kind, items: Iterable[tuple[str, Sequence[str]]]) -> list[list[Score]]:
         scores = []
@@ -180,30 +181,32 @@ class Scorer:
         )
 
 
-def _loaded(
-    tokenizer: Location | PreTrainedTokenizerBase, trust_remote_code: bool
-) -> PreTrainedTokenizerBase:
-    if isinstance(tokenizer, str | os.PathLike):
-        return load_tokenizer(locate_tokenizer(os.fspath(tokenizer)), trust_remote_code)
-    return tokenizer
-
-
-def _config_of(model: Module) -> PreTrainedConfig:
+def _inner(model: object) -> PreTrainedModel:
     """Found also inside wrappers such as DistributedDataParallel."""
-    for module in model.modules():
+    for module in model.modules() if isinstance(model, Module) else ():
         if isinstance(module, PreTrainedModel):
-            return module.config
+            return module
     raise InputError(f"A {type(model).__name__} is not a transformers model. Pass one that is.")
 
 
-def _many(texts: Iterable[str]) -> Iterable[str]:
-    if isinstance(texts, str):  # it would be scored letter by letter
-        raise InputError(f"Expected a list of texts, not one string. Pass [{texts!r:.40}].")
-    return texts
+def _dtype_name(dtype: DTypeName | torch.dtype) -> DTypeName:
+    names: tuple[DTypeName, ...] = get_args(DTypeName)
+    for name in names:
+        if dtype in (name, getattr(torch, name)):
+            return name
+    raise InputError(f"Cannot score in {dtype}. Choose one of {', '.join(names)}.")
+
+
+def _require_as_it_is(
+    model: PreTrainedModel, device: str, dtype: DTypeName | torch.dtype | None
+) -> None:
+    is_there = device in ("auto", model.device.type, str(model.device))
+    if not is_there or (dtype and getattr(torch, _dtype_name(dtype)) != model.dtype):
+        raise InputError(
+            "A model in memory keeps its device and dtype. Change them with model.to(...)."
+        )
 
 
 def _characters(item: tuple[str, Sequence[str]]) -> int:
     text, endings = item
-    if not all(isinstance(each, str) for each in (text, *endings)):
-        raise InputError(f"Only strings can be scored, not {(text, *endings)!r:.60}.")
     return 1 + len(text) + sum(len(text) + len(ending) for ending in endings)

@@ -79,12 +79,15 @@ def test_fitting_replaces_only_an_earlier_baseline(tmp_path):
     with pytest.raises(InputError, match="in use"):
         fit_ngram(TRAINING_TEXT, tiny_tokenizer(), model, 2)
     for text in ("a", "b"):
-        fit_ngram([text], tiny_tokenizer(), tmp_path / "baseline", 3)
+        fit_ngram([text], model, tmp_path / "baseline", 3)
     unseen, seen = Scorer(tmp_path / "baseline").score(["a", "b"])
     assert seen.ppl < unseen.ppl
 
 
-@pytest.mark.parametrize(("texts", "order", "cause"), [([""], 2, "no text"), (["a"], 4, "1, 2 or")])
+@pytest.mark.parametrize(
+    ("texts", "order", "cause"),
+    [([""], 2, "no text"), (["a"], 4, "1, 2 or"), ("The sun", 2, "not one string")],
+)
 def test_nothing_is_written_for_bad_input(tmp_path, texts, order, cause):
     with pytest.raises(InputError, match=cause):
         fit_ngram(texts, tiny_tokenizer(), tmp_path / "baseline", order)

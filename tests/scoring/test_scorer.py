@@ -1,4 +1,5 @@
 import math
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -112,6 +113,14 @@ def test_endings_are_scored_after_their_context_which_is_cut_on_the_left(model, 
             assert score.cut == (context == LONG)
 
 
+def test_equal_endings_tie_exactly_though_a_batch_ends_between_them(model):
+    rng, words = random.Random(0), LONG.split()
+    contexts = (" ".join(rng.choices(words, k=rng.randint(5, 20))) for _ in range(60))
+    items = [(context, [" in the east."] * 5) for context in contexts]
+    choices = Scorer(model, tiny_tokenizer(), batch_tokens=100).score_choices(items)
+    assert {len({ending.nll_sum for ending in item}) for item in choices} == {1}
+
+
 def test_a_chat_s_losses_are_those_of_the_assistant_s_tokens(model):
     tokenizer = tiny_tokenizer()
     chat = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": "The east."}]
@@ -158,11 +167,35 @@ def test_a_separate_tokenizer_serves_a_folder_that_has_none(folder, tmp_path):
     )
 
 
+def test_a_device_and_dtype_may_be_torch_s_own_or_those_that_the_model_has(model, folder):
+    settings = {"device": torch.device("cpu"), "dtype": torch.float32}
+    (lent,) = Scorer(model, tiny_tokenizer(), **settings).score(["The sun"])
+    (loaded,) = Scorer(folder, **settings).score(["The sun"])
+    assert lent.nll == pytest.approx(loaded.nll, abs=1e-5)
+
+
+def test_embeddings_padded_past_the_tokenizer_count_in_the_losses(tmp_path):
+    padded = tiny_model(vocabulary_size=512)
+    padded.save_pretrained(tmp_path)
+    (score,) = Scorer(tmp_path, tiny_tokenizer(), device="cpu").score(TRAINING_TEXT[:1])
+    expected = own_losses(padded, [BOS, *score.token_ids.tolist()])
+    assert score.nll == pytest.approx(expected, abs=1e-4)
+
+
 def test_misuse_is_refused_with_its_cause(model, folder):
     scorer = Scorer(folder)
     for call, cause in [
         (lambda: scorer.score("The sun"), "not one string"),
         (lambda: scorer.score([None]), "Only strings"),
+        (lambda: scorer.score({"text": ["The sun"]}), "not a dict"),
+        (lambda: scorer.score_completions([{"prompt": "The", "completion": " sun"}]), "pairs"),
+        (lambda: scorer.score_completions(("It", "'s")), "pairs"),
+        (lambda: scorer.score_choices(("The", [" sun", " cat"])), "pairs"),
+        (lambda: scorer.score_chats([{"role": "user", "content": "Hi"}]), "list of chats"),
+        (lambda: Scorer(folder, dtype="bf16"), "Choose one of float32"),
+        (lambda: Scorer(tiny_tokenizer(), model), "not a transformers model"),
+        (lambda: Scorer(model, tiny_tokenizer().backend_tokenizer), "not a transformers tokenizer"),
+        (lambda: Scorer(model, tiny_tokenizer(), device="cuda"), "keeps its device and dtype"),
         (lambda: scorer.score_choices([("The", " sun")]), "not one string"),
         (lambda: scorer.score_choices([("The", [])]), "no endings"),
         (lambda: Scorer(folder, window=65), "limit of 64"),
@@ -181,7 +214,7 @@ def test_gpt2_gives_the_textbook_s_perplexities_and_lambada_style_greedy_answers
         "Dog car fly table sky blue red.": 4018.8,
     }
     scorer = Scorer("openai-community/gpt2", device="cpu", start_token=False)
-    found = [score.ppl for score in scorer.score(expected)]
+    found = [score.ppl for score in scorer.score(list(expected))]
     assert found == pytest.approx(list(expected.values()), rel=1e-3)
     prompt = "He is the President of the United"
     pairs = [(prompt, " States"), (prompt, " States banana")]
