@@ -32,6 +32,8 @@ def sql(
     location = absolute_location(store or default_store())
     try:
         result = connect(location).execute(query)
+        if not result:
+            raise InputError("the query is empty: try `SHOW TABLES`")
         if not is_url(location) and not Path(location, MARKER).exists():
             log.warning("there is no store at %s yet", location)
         columns = [column[0] for column in result.description or ()]

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from datetime import date
 from decimal import Decimal
+from itertools import count
 from typing import Any
 
 from pplflow.cli.terminal import visible
@@ -65,15 +66,13 @@ def print_csv(columns: Sequence[str], rows: Iterable[Row]) -> None:
 
 def print_json(columns: Sequence[str], rows: Iterable[Row]) -> None:
     # A join repeats names, and an object would keep only the last of each.
-    columns = [
-        f"{name}_{earlier}" if (earlier := columns[:index].count(name)) else name
-        for index, name in enumerate(columns)
-    ]
+    names: list[str] = []
+    for name in columns:
+        others = (key for n in count(1) if (key := f"{name}_{n}") not in {*names, *columns})
+        names.append(next(others) if name in names else name)
     sys.stdout.write("[")
     for number, row in enumerate(rows):
-        sys.stdout.write(
-            f"{',' if number else ''}\n{to_json(dict(zip(columns, row, strict=True)))}"
-        )
+        sys.stdout.write(f"{',' if number else ''}\n{to_json(dict(zip(names, row, strict=True)))}")
     sys.stdout.write("\n]\n")
 
 

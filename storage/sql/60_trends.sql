@@ -15,7 +15,7 @@ WHERE checkpoint = wanted;
 -- Each series' checkpoints in the order that `check` judges them, without those that a rollback
 -- abandoned. analysis/lineage.py gives the reasons, and a test holds the two to one answer.
 CREATE OR REPLACE MACRO stored.lineage(commits) AS TABLE
-WITH seen AS (
+WITH RECURSIVE seen AS (
     SELECT
         series, checkpoint, arg_min(step, committed_at) AS step,
         arg_min(written_at, committed_at) AS written_at, min(committed_at) AS seen_at
@@ -23,22 +23,40 @@ WITH seen AS (
     WHERE slice = 0
     GROUP BY series, checkpoint
 ),
-rollbacks AS (
-    FROM seen
-    WINDOW before AS (
-        PARTITION BY series ORDER BY written_at, seen_at
-        ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
-    )
-    QUALIFY step BETWEEN min(step) OVER before AND max(step) OVER before
+suspects AS (
+    SELECT
+        series, back.written_at, back.seen_at,
+        list(seen.checkpoint) AS behind,
+        list(seen.checkpoint) FILTER (
+            back.written_at >= seen.written_at + INTERVAL 1 HOUR OR back.written_at > seen.seen_at
+        ) AS undone
+    FROM (
+        FROM seen
+        WINDOW before AS (
+            PARTITION BY series ORDER BY written_at, seen_at
+            ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
+        )
+        QUALIFY step BETWEEN min(step) OVER before AND max(step) OVER before
+    ) AS back
+    JOIN seen USING (series)
+    WHERE back.step <= seen.step AND back.written_at > seen.written_at
+    GROUP BY series, back.checkpoint, back.written_at, back.seen_at
+),
+-- Each round takes the first suspect that undoes a checkpoint which is still kept.
+rollbacks(series, abandoned) AS (
+    SELECT DISTINCT series, []::TEXT[] FROM suspects
+    UNION ALL
+    SELECT series, arg_min(abandoned || behind, (written_at, seen_at))
+    FROM rollbacks
+    JOIN suspects USING (series)
+    WHERE NOT list_has_all(abandoned, undone)
+    GROUP BY series
 ),
 kept AS (
     SELECT
         *, coalesce(step, max(step) OVER (PARTITION BY series ORDER BY written_at), -1) AS follows
     FROM seen
-    ANTI JOIN rollbacks AS back
-        ON back.series = seen.series AND back.step <= seen.step
-        AND back.written_at > seen.written_at
-        AND (back.written_at >= seen.written_at + INTERVAL 1 HOUR OR back.written_at > seen.seen_at)
+    ANTI JOIN (SELECT unnest(abandoned) AS checkpoint FROM rollbacks) USING (checkpoint)
 )
 SELECT
     series, checkpoint,
@@ -48,11 +66,13 @@ SELECT
     ) AS place
 FROM kept;
 
--- The rows of a `ppl_by_*` view or of `slices`. Those of one `curve` share setup and labels.
+-- The rows of a view. Those of one `curve` share setup and labels, or are of one document.
 CREATE OR REPLACE MACRO stored.curves(figures) AS TABLE
 SELECT
     *,
-    struct_pack(*COLUMNS('^(series|suite|protocol|setup|corpus|language|domain)$')) AS curve
+    struct_pack(
+        *COLUMNS('^(series|suite|protocol|setup|corpus|language|domain|text_hash|occurrence)$')
+    ) AS curve
 FROM (
     FROM query_table(figures) JOIN stored.lineage('stored.evaluations') USING (series, checkpoint)
 );
@@ -125,7 +145,9 @@ QUALIFY if(
 -- What was logged after the baseline's step, up to the candidate's.
 CREATE OR REPLACE MACRO training_between(baseline, candidate) AS TABLE
 WITH span AS (
-    SELECT any_value(series) AS series, min(step) AS first_step, max(step) AS last_step
+    SELECT
+        any_value(series) AS series, min(step) AS first_step, max(step) AS last_step,
+        arg_max(checkpoint, step) AS later, arg_max(written_at, step) AS later_written_at
     FROM (
         FROM stored.rows_of('stored.current', baseline)
         UNION ALL FROM stored.rows_of('stored.current', candidate)
@@ -137,12 +159,24 @@ WITH span AS (
             '''{}'' and ''{}'' are not two steps of one series', baseline, candidate
         ))
     )
+),
+-- If a rollback abandoned the later one, the same steps of the second attempt are not its past.
+cutoff AS (
+    SELECT coalesce(min(written_at), 'infinity') AS abandoned_at
+    FROM span
+    JOIN stored.evaluations USING (series)
+    WHERE slice = 0 AND step <= last_step AND written_at > later_written_at
+        AND later NOT IN (SELECT checkpoint FROM stored.lineage('stored.evaluations'))
+),
+logged AS (
+    SELECT series, name, step, arg_max(value, written_at) AS value
+    FROM span JOIN stored.logs USING (series), cutoff
+    WHERE step > first_step AND step <= last_step AND written_at < abandoned_at
+    GROUP BY series, name, step
 )
 SELECT
     series, name, count(*) AS entries,
     arg_min(value, step) AS first, arg_max(value, step) AS last,
     min(value) AS lowest, max(value) AS highest, arg_max(step, (value, -step)) AS highest_step
-FROM span
-JOIN training_log USING (series)
-WHERE step > first_step AND step <= last_step
+FROM logged
 GROUP BY series, name;

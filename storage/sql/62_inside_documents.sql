@@ -38,7 +38,7 @@ WITH runs AS (
             PARTITION BY document ORDER BY position ROWS length - 1 PRECEDING
         )) AS run
     FROM stored.tokens_of(scored)
-    WHERE kind = 'text'
+    WHERE kind = 'text' AND if(length >= 1, true, error('a length is at least 1'))
 ),
 marked AS (
     SELECT *, position > min(position) OVER (PARTITION BY document, run) AS repeated FROM runs

@@ -18,8 +18,10 @@ checked AS (
 )
 SELECT
     *,
-    if(isfinite(ppl), 1 / ppl, 0)
-        / sum(1 / ppl) FILTER (isfinite(ppl)) OVER (PARTITION BY suite, protocol, setup) AS weight
+    if(isfinite(ppl), 1 / ppl, 0) / coalesce(
+        sum(1 / ppl) FILTER (isfinite(ppl)) OVER (PARTITION BY suite, protocol, setup),
+        error('every member is broken: see the view ppl_by_checkpoint')
+    ) AS weight
 FROM checked;
 
 -- The members' probabilities are mixed token by token. The lowest loss is factored out of the sum,

@@ -18,9 +18,9 @@ def test_no_store_yet_gives_no_rows_and_says_so(query):
 
 
 def test_json_is_strict_and_loses_no_column(query):
-    text = "SELECT 1 AS a, 2 AS a, 'nan'::DOUBLE AS b, 'inf'::DOUBLE AS c, [1.5] AS d, NULL AS e"
+    text = "SELECT 1 AS a, 2 AS a, 'nan'::DOUBLE AS b, 'inf'::DOUBLE AS c, [1.5] AS d, NULL a_1"
     rows = json.loads(query(text, "--format", "json").stdout, parse_constant=pytest.fail)
-    assert rows == [{"a": 1, "a_1": 2, "b": "NaN", "c": "Infinity", "d": [1.5], "e": None}]
+    assert rows == [{"a": 1, "a_2": 2, "b": "NaN", "c": "Infinity", "d": [1.5], "a_1": None}]
 
 
 def test_csv_keeps_numbers_whole_and_text_from_becoming_a_formula(query):
@@ -36,8 +36,9 @@ def test_a_table_shows_markup_and_control_characters_as_text(query):
     assert "[red]:smile:\\x1b[2J" in result.stdout
 
 
-def test_bad_sql_is_bad_input(query):
-    result = query("SELECT nothing_here FROM slices")
+@pytest.mark.parametrize(("text", "told"), [("SELECT absent FROM slices", "absent"), ("", "empty")])
+def test_bad_sql_is_bad_input(query, text, told):
+    result = query(text)
     assert (result.returncode, result.stdout) == (2, "")
     [line] = result.stderr.splitlines()
-    assert "nothing_here" in line
+    assert told in line

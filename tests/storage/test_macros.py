@@ -162,3 +162,27 @@ def test_the_training_log_is_never_read_across_series(store, sql):
     record_log(store.store, "run", [(2, "loss", 1.0)], START)
     with pytest.raises(duckdb.Error, match="not two steps of one series"):
         sql(f"FROM training_between({A}, '{other}')")
+
+
+def test_an_abandoned_checkpoint_keeps_the_training_log_that_led_to_it(store, sql):
+    store.add(1, flat(2))
+    for name, rate in (("run/checkpoint-2", 0.9), ("run/again", 0.1)):
+        store.add(2, flat(2), checkpoint=name)
+        record_log(store.store, "run", [(2, "rate", rate)], store.now - timedelta(hours=1))
+    assert sql(f"SELECT highest FROM training_between({A}, {B})") == [(0.9,)]
+    assert sql(f"SELECT highest FROM training_between({A}, 'run/again')") == [(0.1,)]
+
+
+def test_a_document_changes_from_itself_and_not_from_its_neighbour(store, sql):
+    store.add(1, {NEWS: [20.0, 40.0]})
+    store.add(2, {NEWS: [40.0, 100.0]})
+    changes = sql("SELECT nll_change FROM changes(documents) ORDER BY step, doc_id")
+    assert changes == [(None,), (None,), (1,), (3,)]
+
+
+def test_a_question_without_an_answer_is_an_error(store, sql):
+    store.add(1, flat(np.nan))
+    with pytest.raises(duckdb.Error, match="every member is broken"):
+        sql(f"FROM ensemble_perplexity([{A}])")
+    with pytest.raises(duckdb.Error, match="at least 1"):
+        sql(f"FROM repetition({A}, length := 0)")
