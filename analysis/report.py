@@ -13,6 +13,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from pplflow.analysis.check import SeriesCheck, Status, check_store, exit_status
+from pplflow.analysis.lineage import Checkpoint
 from pplflow.analysis.queries import run_query
 from pplflow.analysis.report_charts import chart_data, latest_checkpoints
 from pplflow.analysis.report_passages import exhibits, shade
@@ -74,10 +75,16 @@ def _page(store: str, checks: Sequence[SeriesCheck], pending: Sequence[tuple[str
 
 
 def _failures(store: str, checks: Sequence[SeriesCheck]) -> list[tuple[str, str]]:
-    places = {(check.series, check.suite) for check in checks}
+    """The latest first. One that a rollback abandoned will never be scored, and does not count."""
+    scored = {(check.series, check.suite): check.history.checkpoints for check in checks}
     with readable_store(store) as connection:
-        rows = run_query(connection, "report_failures")
-    errors = {r["checkpoint"]: r["error"] for r in rows if (r["series"], r["suite"]) in places}
+        rows = run_query(connection, "failed_checkpoints", series=None)
+    errors = {}
+    for row in sorted(rows, key=lambda row: row["failed_at"], reverse=True):
+        failed = Checkpoint(row["checkpoint"], row["step"], row["written_at"], row["failed_at"])
+        others = scored.get((row["series"], row["suite"]))
+        if others is not None and not any(other.undoes(failed) for other in others):
+            errors[failed.name] = row["error"]
     return list(errors.items())
 
 

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from pplflow.analysis.check import SeriesCheck
 from pplflow.analysis.explain import Explanation, Piece, explain_slices
 from pplflow.analysis.lineage import Checkpoint
@@ -39,12 +37,17 @@ def exhibits(store: str, check: SeriesCheck) -> list[Exhibit]:
         for i in check.incidents[:_INCIDENTS]
         if i.is_current and i.last_good
     ]
-    if found or len(commits) < 2:
+    if len(commits) < 2 or any(incident.is_current for incident in check.incidents):
         return found
-    is_loss = [track.metric == "ppl" for track in history.tracks]
-    rise = np.nan_to_num(np.where(is_loss, history.change[-1], np.nan), nan=-np.inf)
     before, after = history.checkpoints[-2:]
-    return [exhibit(before, after, [history.tracks[int(rise.argmax())].slice], False)]
+    rises = [
+        (rise, track.slice)
+        for track, rise in zip(history.tracks, history.change[-1], strict=True)
+        if track.metric == "ppl"
+        and not math.isnan(rise)
+        and commits[after].same_tokens(commits[before], track.slice.corpus)
+    ]
+    return [exhibit(before, after, [max(rises)[1]], False)] if rises else []
 
 
 def shade(piece: Piece) -> str:

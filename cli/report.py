@@ -47,8 +47,10 @@ def _report_on(file: Path, store: str | None, output: Path) -> None:
         for each in candidates
         if (each.series, each.step, Path(each.location).name) not in done
     ]
-    ages = {each.series: each.max_age_hours for each in candidates if each.max_age_hours}
+    ages = {each.series: each.max_age_hours for each in candidates}
     checks = check_store(
         config.store, suite=config.suite, settings=config.check, max_age_hours=ages
     )
+    # As in `check`: a model that someone once tried on this suite does not give the verdict.
+    checks = [check for check in checks if check.series in ages or not ages]
     write_report(config.store, output, checks=checks, pending=pending)

@@ -120,7 +120,7 @@ function drawCurve(element, history, span, track) {
     const scaled = range[0] + share * (range[1] - range[0]);
     return track.isLoss ? 10 ** scaled : scaled;
   };
-  const bands = unbrokenRuns(history, cells, (cell) => Number.isFinite(cell.band));
+  const bands = unbrokenRuns(history, cells, (cell) => Number.isFinite(cell.band + cell.baseline));
   const band = {
     x: joined(bands, (run) => [...run, ...run.toReversed()].map((cell) => cell.at)),
     y: joined(bands, (run) => [...run.map((c) => c.band), ...run.map((c) => c.baseline).reverse()]),

@@ -13,7 +13,7 @@ function create(tag, properties, ...children) {
 function fillControls(form, history) {
   for (const name of LABELS) {
     const values = [...new Set(history.tracks.map((track) => track[name]))].sort();
-    form.elements[name].append(...values.map((value) => new Option(value)));
+    form.elements[name].append(...values.map((value) => new Option(value, value)));
     form.elements[name].hidden = values.length < 2;
   }
   const count = history.checkpoints.length;
@@ -84,6 +84,11 @@ function show(number) {
   }
   form?.onchange();
 }
+
+// If the nightly run stops, its last report stays in place, as green as it was.
+const written = new Date(document.querySelector("time").dateTime);
+const days = Math.floor((Date.now() - written) / 86_400_000);
+if (days >= 2) document.querySelector("h1").append(`, as of ${days} days ago`);
 
 tabs.forEach((tab, number) => (tab.onclick = () => show(number)));
 matchMedia("(prefers-color-scheme: dark)").onchange = () => show(articles.findIndex((a) => !a.hidden));

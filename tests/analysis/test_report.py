@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from commands import pplflow
-from synthetic_store import Corpus, SyntheticStore, documents
+from synthetic_store import START, Corpus, SyntheticStore, documents
 
 from pplflow.analysis.check import check_store
 from pplflow.analysis.report import write_report
@@ -66,6 +66,33 @@ def test_green_is_not_shown_when_the_newest_checkpoint_failed(store, report):
     assert "scored 10 pending 5 failed 1" in text
     assert "a tensor is missing" in text
     assert "run/checkpoint-16 being written" in text
+
+
+def test_a_failure_that_a_rollback_abandoned_is_not_counted(store, report):
+    store.fail(11, "a tensor is missing")
+    store.add(10, {NEWS: losses(10)}, checkpoint="run/again")
+    assert "scored 10 pending 0 failed 0" in report()
+
+
+def test_no_passage_is_called_quiet_in_a_run_that_was_never_well(tmp_path, report):
+    store = SyntheticStore(tmp_path / "store")
+    for step in (1, 2):
+        store.add(step, {NEWS: losses(step) * np.nan})
+    text = report()
+    assert text.startswith("Broken checkpoint")
+    assert "no alarm" not in text
+
+
+def test_documents_are_not_called_worse_across_a_new_protocol(store, report):
+    store.add(11, {NEWS: losses(11) + 1}, window=64)
+    assert "got worse" not in report()
+
+
+def test_a_suite_with_no_slice_to_judge_still_has_a_report(tmp_path, report):
+    store, quiz = SyntheticStore(tmp_path / "store"), Corpus("quiz", documents("en", 12), "choice")
+    for step in (1, 2):
+        store.add(step, {quiz: [None] * 12})
+    assert "scored 2 pending 0 failed 0" in report()
 
 
 def test_a_series_with_nothing_but_a_failure_is_reported(tmp_path, report):
@@ -130,7 +157,8 @@ def test_a_place_that_cannot_take_the_report_is_named(store, tmp_path):
 
 
 def test_with_a_config_the_command_lists_what_is_pending_and_applies_its_limits(store, tmp_path):
-    store.fail(3, "scored since")
+    store.fail(3, "scored since", written_at=START)
+    store.add(1, {NEWS: losses(1) * np.nan}, series="tried once")
     for step in (10, 11):
         (tmp_path / f"run/checkpoint-{step}").mkdir(parents=True)
     (tmp_path / "pplflow.yaml").write_text(

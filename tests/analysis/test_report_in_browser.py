@@ -1,5 +1,6 @@
 import os
 import shutil
+from datetime import UTC, datetime, timedelta
 from itertools import combinations
 
 import numpy as np
@@ -183,3 +184,10 @@ def test_verdicts_differ_in_lightness_so_that_they_need_no_colour_vision(show, s
     spans = [sorted(map(lightness, ramp)) for ramp in ramps]
     for one, other in combinations(spans, 2):
         assert max(one[0] - other[-1], other[0] - one[-1]) > 5
+
+
+def test_an_old_report_says_so_in_its_headline(opened, report_file):
+    page = opened[0].context.browser.new_page(offline=True)
+    page.clock.set_fixed_time(datetime.now(UTC) + timedelta(days=3))
+    page.goto(report_file.as_uri(), timeout=120_000)
+    assert page.inner_text("h1") == "Regression, as of 3 days ago"

@@ -1,1 +1,0 @@
-SELECT series, suite, checkpoint, error FROM failures ORDER BY failed_at DESC
