@@ -225,6 +225,8 @@ def _conclude(
     why = Counter(row.reason for row in slices if row.verdict == "unjudged").most_common()
     if why and counts["unjudged"] == len(slices):
         findings["unjudged"] = f"No verdict on {newest}: {why.pop(0)[0]}."
+    if not slices:
+        findings["unjudged"] = f"No verdict on {newest}: no document has a loss or an answer."
     if counts["watch"]:
         findings["watch"] = f"No regression at {newest}, but {share('watch')} to watch."
     status, summary = next(iter(findings.items()), ("ok", f"No regression at {newest}."))

@@ -16,7 +16,6 @@ from pplflow.config.locations import default_store
 
 if TYPE_CHECKING:
     from pplflow.analysis.check import SeriesCheck
-    from pplflow.config.suite import Config
 
 _MAX_ROWS = 30
 
@@ -49,24 +48,20 @@ def check(
     for flag, value in (("--tolerance", tolerance), ("--max-age-hours", max_age_hours)):
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{flag} takes a number of 0 or more, not {value}")
-    settings, ages = CheckConfig(), dict[str, float | None]()
+    flags = {"baseline": baseline, "tolerance": tolerance}
+    given = {name: value for name, value in flags.items() if value is not None}
     if config:
         from pplflow.config.loading import Flags, load_config
+        from pplflow.tasks.judging import check_suite
 
         loaded = load_config(config, Flags(store=store, suite=suite))
-        store, suite, settings, ages = loaded.store, loaded.suite, loaded.check, _series_of(loaded)
-    flags = {"baseline": baseline, "tolerance": tolerance}
-    settings = settings.model_copy(update={k: v for k, v in flags.items() if v is not None})
-    store = store or default_store()
-    checks = check_store(
-        store,
-        series=series,
-        suite=suite,
-        settings=settings,
-        max_age_hours=ages if max_age_hours is None else max_age_hours,
-    )
-    if ages and not series:
-        checks = [each for each in checks if each.series in ages]
+        store, suite, settings = loaded.store, loaded.suite, loaded.check.model_copy(update=given)
+        checks = check_suite(loaded.model_copy(update={"check": settings}), series, max_age_hours)
+    else:
+        store, settings = store or default_store(), CheckConfig().model_copy(update=given)
+        checks = check_store(
+            store, series=series, suite=suite, settings=settings, max_age_hours=max_age_hours
+        )
     if not checks:
         asked = "".join(f" of {k} '{v}'" for k, v in (("series", series), ("suite", suite)) if v)
         raise InputError(
@@ -80,17 +75,6 @@ def check(
             print(end="\n" if number else "")
             _print_check(each, replay)
     raise typer.Exit(exit_status(checks))
-
-
-def _series_of(config: "Config") -> dict[str, float | None]:
-    """The age limit of each series. One without a name is known only by its folders."""
-    from pplflow.tasks.discovery import discover
-
-    ages = {series.name: series.max_age_hours for series in config.series if series.name}
-    if unnamed := [series for series in config.series if not series.name]:
-        found = discover(config.model_copy(update={"series": unnamed}))
-        ages |= {candidate.series: candidate.max_age_hours for candidate in found}
-    return ages
 
 
 def _as_plain(check: "SeriesCheck", replay: bool) -> dict[str, Any]:

@@ -34,10 +34,10 @@ def report(
 
 
 def _report_on(file: Path, store: str | None, output: Path) -> None:
-    from pplflow.analysis.check import check_store
     from pplflow.analysis.report import attempted, write_report
     from pplflow.config.loading import Flags, load_config
     from pplflow.tasks.discovery import discover, reason_to_wait
+    from pplflow.tasks.judging import check_suite
 
     config = load_config(file, Flags(store=store))
     candidates = discover(config) if config.series else []
@@ -47,10 +47,4 @@ def _report_on(file: Path, store: str | None, output: Path) -> None:
         for each in candidates
         if (each.series, each.step, Path(each.location).name) not in done
     ]
-    ages = {each.series: each.max_age_hours for each in candidates}
-    checks = check_store(
-        config.store, suite=config.suite, settings=config.check, max_age_hours=ages
-    )
-    # As in `check`: a model that someone once tried on this suite does not give the verdict.
-    checks = [check for check in checks if check.series in ages or not ages]
-    write_report(config.store, output, checks=checks, pending=pending)
+    write_report(config.store, output, checks=check_suite(config), pending=pending)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from prefect.runtime import deployment, flow_run
 from prefect.states import Completed, Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from pplflow.analysis.check import SeriesCheck, check_store
+from pplflow.analysis.check import SeriesCheck
 from pplflow.analysis.recording import record_verdicts
 from pplflow.analysis.report import write_report
 from pplflow.config.errors import InputError, PplflowError
@@ -25,7 +25,8 @@ from pplflow.flows.evaluation import TASK_THREADS, score_and_publish
 from pplflow.flows.night import ALARMS, Night
 from pplflow.storage.keys import key_of
 from pplflow.storage.store import Store
-from pplflow.tasks.discovery import discover, without_empty_globs
+from pplflow.tasks.discovery import without_empty_globs
+from pplflow.tasks.judging import check_suite
 from pplflow.tasks.stages import plain_name, stage
 
 log = logging.getLogger(__name__)
@@ -74,35 +75,28 @@ def _work(night: Night, config: Config, report: Path) -> None:
             store = Store.create(config.store)
             # Nights that overlap would each load a model on the same device.
             held.enter_context(store.lock(f"nightly-{key_of(config.suite)}"))
-            max_ages = _score(night, config)
-            night.checks = judge(config, max_ages)
+            night.checks = judge(_score(night, config))
             record_verdicts(store, night.checks)
         checks = night.checks_to_report(config.suite)
         write_report(config.store, report, checks=checks, pending=night.pending)
 
 
-def _score(night: Night, config: Config) -> dict[str, float | None]:
-    """Return the config's series, each with its `max_age_hours`."""
+def _score(night: Night, config: Config) -> Config:
+    """Return the config with the series that can be judged: named ones, and those on disk."""
     if not config.series:
         raise InputError("no checkpoints to score: give `series` in the config")
-    max_ages = {series.name: series.max_age_hours for series in config.series if series.name}
-    with _noting_failure(night):
-        found, errors = without_empty_globs(config)
-        night.errors += errors
-        if found.series:
-            max_ages |= {each.series: each.max_age_hours for each in discover(found)}
+    found, errors = without_empty_globs(config)
+    night.errors += errors
+    if found.series:
+        with _noting_failure(night):
             night.standings = score_and_publish(found, strict=False)
-    return max_ages
+    named = [series for series in config.series if series.name]
+    return config.model_copy(update={"series": [*named, *found.series]})
 
 
 @stage("check")
-def judge(config: Config, max_ages: Mapping[str, float | None]) -> list[SeriesCheck]:
-    """Only these series: a model that someone once tried on this suite is not the night's."""
-    limits = {series: hours for series, hours in max_ages.items() if hours}
-    checks = check_store(
-        config.store, suite=config.suite, settings=config.check, max_age_hours=limits
-    )
-    return [check for check in checks if check.series in max_ages]
+def judge(config: Config) -> list[SeriesCheck]:
+    return check_suite(config) if config.series else []
 
 
 def _announce(night: Night, suite: str, report: Path | None) -> None:

@@ -92,7 +92,9 @@ def test_a_suite_with_no_slice_to_judge_still_has_a_report(tmp_path, report):
     store, quiz = SyntheticStore(tmp_path / "store"), Corpus("quiz", documents("en", 12), "choice")
     for step in (1, 2):
         store.add(step, {quiz: [None] * 12})
-    assert "scored 2 pending 0 failed 0" in report()
+    text = report()
+    assert text.startswith("No verdict yet")
+    assert "scored 2 pending 0 failed 0" in text
 
 
 def test_a_series_with_nothing_but_a_failure_is_reported(tmp_path, report):
