@@ -24,9 +24,10 @@ import psutil
 from pplflow.config.corpus import CorpusConfig
 from pplflow.config.suite import ScoringConfig
 from pplflow.scoring.protocols import resolve_protocol
-from pplflow.scoring.sources import locate_tokenizer
+from pplflow.scoring.sources import locate_tokenizer, tokenizer_files
 from pplflow.storage import connect
 from pplflow.storage.store import Store
+from pplflow.tasks.fingerprints import fingerprint
 from pplflow.tasks.host import TokenizerSpec, describe_tokenizer
 from pplflow.tasks.ingest import shard_corpus, tokenize_corpus
 from pplflow.tasks.workers import Workers
@@ -78,9 +79,11 @@ class PeakMemory(threading.Thread):
 def ingest(corpus: Path) -> tuple[float, float]:
     """Seconds and peak memory of the flow's first two stages, once the tokenizer is loaded."""
     protocol = resolve_protocol("sliding", limit=1024)
-    spec = TokenizerSpec(locate_tokenizer(TOKENIZER), "", protocol, trust_remote_code=False)
+    source = locate_tokenizer(TOKENIZER)
     with tempfile.TemporaryDirectory() as folder, closing(Workers(["cpu"])) as workers:
         store = Store.create(folder)
+        files = fingerprint(store, tokenizer_files(source))
+        spec = TokenizerSpec(source, files, protocol, trust_remote_code=False)
         encoding = workers.call(describe_tokenizer, spec, ["text"])["text"]
         memory, started = PeakMemory(psutil.Process()), time.perf_counter()
         sharded = shard_corpus(store, CorpusConfig(path=str(corpus)), ScoringConfig())

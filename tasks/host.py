@@ -128,7 +128,7 @@ def tokenize_shards(
         return shards.scored_per_part(tokens)
 
     # The tokenizer runs without the GIL, so one shard is written while the next is encoded.
-    with ThreadPoolExecutor(3) as threads:
+    with ThreadPoolExecutor(6) as threads:
         return list(threads.map(tokenize, *zip(*keys, strict=True)))
 
 
