@@ -109,7 +109,11 @@ def outgrows_dynamic_rope(model: PreTrainedModel, window: int) -> bool:
 
 
 def _call(model: PreTrainedModel, ids: Tensor, **inputs: Tensor) -> Tensor:
-    logits: Tensor = model(input_ids=ids[None], use_cache=False, return_dict=True, **inputs).logits
+    config = text_config(model)
+    # Training often leaves these set otherwise. The routers' loss needs every row of every layer.
+    with overridden(config, "return_dict", True), overridden(config, "output_router_logits", False):
+        output = model(input_ids=ids[None], use_cache=False, return_dict=True, **inputs)
+    logits: Tensor = output.logits
     return logits
 
 

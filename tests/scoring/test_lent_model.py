@@ -86,3 +86,19 @@ def test_wrappers_are_seen_through():
     engine = Engine(torch.compile(model, backend="eager"), window=LIMIT, lent=True)
     assert largest_difference(engine.score(WINDOWS), obvious_losses(model, WINDOWS)) < 1e-4
     assert engine.path == "tuned"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "setting", "value"),
+    [("qwen3_moe", "output_router_logits", True), ("gpt_neox", "return_dict", False)],
+)
+def test_settings_made_for_training_keep_the_tuned_path(model_type, setting, value):
+    model = tiny_model(model_type)
+    expected = obvious_losses(model, WINDOWS)
+    setattr(model.config, setting, value)
+
+    engine = Engine(model, window=LIMIT, lent=True)
+
+    assert largest_difference(engine.score(WINDOWS), expected) < 1e-4
+    assert engine.path == "tuned"
+    assert getattr(model.config, setting) is value
