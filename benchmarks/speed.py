@@ -20,11 +20,17 @@ import torch
 from speed_contenders import Run, Setup
 from speed_workloads import NAMES, Workload, load_workload, necessary_work
 
-BATCH_SIZES = (1, 8, 32)
 # Of an item's summed loss. In 16 bits, lm-evaluation-harness also rounds its sums to 16 bits.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
 COLUMNS = "{:10} {:>8} {:>10} {:>10} {:>22} {:>6} {:>9} {:>8} {:>8} {:>10}"
 TITLES = "workload|tokens|pplflow/s|peer/s|peer|ratio|of limit|peak GB|peer GB|difference"
+
+
+def batch_sizes(setup: Setup, workload: Workload) -> tuple[int, ...]:
+    if workload.stride < workload.window:
+        return (1,)
+    # It takes many short texts to keep a GPU busy.
+    return (32, 128, 512) if setup.device != "cpu" and workload.name != "long" else (1, 8, 32)
 
 
 def race(
@@ -43,7 +49,7 @@ def race(
     warm_up = replace(workload, texts=[workload.texts[0][:2000]], endings=None)
     for side in sides:
         run(side, part=warm_up)
-    trials = {size: run(theirs, size) for size in BATCH_SIZES[: 1 if overlapping else None]}
+    trials = {size: run(theirs, size) for size in batch_sizes(setup, workload)}
     best = min(trials, key=lambda size: trials[size].seconds)
     our_runs, their_runs = [run(ours)], [trials[best]]
     for _ in range(repeats - 1):

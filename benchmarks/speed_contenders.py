@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import torch
 import transformers
@@ -124,14 +125,23 @@ def _peak_bytes(setup: Setup) -> float:
 
 
 def matmul_rate(setup: Setup) -> float:
-    """Floating-point operations a second in large products of random matrices, kept up for 2 s."""
+    """Floating-point operations a second in large products, by the fastest library in torch."""
     size, burst = (2048, 2) if setup.device == "cpu" else (8192, 50)
     a, b, out = torch.randn(3, size, size, device=setup.device).to(getattr(torch, setup.dtype))
+    products = [lambda: torch.mm(a, b, out=out)]
+    if setup.device == "cpu" and torch.backends.mkldnn.is_available():
+        packed = torch.ops.mkldnn._reorder_linear_weight(b, size)
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(a, packed, None, "none", [], ""))
+    return 2 * size**3 / min(_seconds_each(product, burst) for product in products)
+
+
+def _seconds_each(product: Callable[[], torch.Tensor], burst: int) -> float:
+    """The median over 2 s, in which a device settles at the clock rate that it can keep up."""
     times: list[float] = []
     while sum(times) < 2:
         start = time.perf_counter()
         for _ in range(burst):
-            torch.mm(a, b, out=out)
+            out = product()
         out[0, 0].item()  # waits for the device
         times.append(time.perf_counter() - start)
-    return 2 * size**3 * burst / sorted(times)[len(times) // 2]
+    return median(times) / burst

@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from pplflow.scoring.batches import Batch, Indices, send
+from pplflow.scoring.kernels import attention_by_onednn, prefers_onednn
 from pplflow.scoring.overrides import UnsupportedError, attention_named
 
 _NAME = "pplflow"
@@ -25,7 +26,10 @@ _NAME = "pplflow"
 _IGNORED = {"dropout", "position_ids", "cache_position", "sliding_window", "logits_to_keep"}
 _MOST_KEPT_MASK_CELLS = 2**25
 _CPU_BLOCK_ROWS = 64
+_ONEDNN_BLOCK_ROWS = 256
 _GPU_BLOCK_ROWS = 1024
+# Below these window lengths oneDNN's tall blocks are mostly hidden, and above them too large.
+_ONEDNN_WINDOWS = range(768, 4097)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,16 +57,16 @@ class Packing:
 
     batch: Batch
     layers_seen: int = 0
-    _blocks: dict[tuple[int | None, torch.device], list[_Block]] = field(default_factory=dict)
+    _blocks: dict[object, list[_Block]] = field(default_factory=dict)
     _ragged: dict[torch.device, _Ragged] = field(default_factory=dict)
 
-    def blocks(self, span: int | None, query: Tensor) -> Iterable[_Block]:
-        blocks = _cut_into_blocks(self.batch, span, query)
+    def blocks(self, span: int | None, height: int, query: Tensor) -> Iterable[_Block]:
+        blocks = _cut_into_blocks(self.batch, span, height, query)
         if len(self.batch.ids) * self.batch.longest > _MOST_KEPT_MASK_CELLS:
             return blocks  # very long windows: each layer makes its masks, one at a time
-        if (span, query.device) not in self._blocks:
-            self._blocks[span, query.device] = list(blocks)
-        return self._blocks[span, query.device]
+        if (key := (span, height, query.device)) not in self._blocks:
+            self._blocks[key] = list(blocks)
+        return self._blocks[key]
 
     def ragged(self, device: torch.device) -> _Ragged:
         if device not in self._ragged:
@@ -139,11 +143,16 @@ def _attend(
     if packing.batch.longest > 8 * _CPU_BLOCK_ROWS:  # each key is read often enough to repay it
         key, value = key.contiguous(), value.contiguous()
     output = query.new_empty(1, query.shape[2], query.shape[1], value.shape[-1])
-    for block in packing.blocks(span, query):
+    height = _CPU_BLOCK_ROWS if query.is_cpu else _GPU_BLOCK_ROWS
+    grouped, reach = key.shape[1] < query.shape[1], span or packing.batch.longest
+    by_onednn = standard and grouped and reach in _ONEDNN_WINDOWS and prefers_onednn(query)
+    for block in packing.blocks(span, _ONEDNN_BLOCK_ROWS if by_onednn else height, query):
         q, k, v = query[:, :, block.queries], _rows(key, block.keys), _rows(value, block.keys)
-        if standard:
+        if by_onednn:
+            mixed = attention_by_onednn(q * scale, k, v, block.bias)
+        elif standard:
             mixed = scaled_dot_product_attention(
-                q, k, v, block.bias, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+                q, k, v, block.bias, scale=scale, enable_gqa=grouped
             )
         else:
             mixed = _weights(q @ k.mT * scale, block.bias, softcap, s_aux) @ v
@@ -160,9 +169,10 @@ def _weights(logits: Tensor, bias: Tensor, softcap: float | None, sinks: Tensor 
     return logits.softmax(-1, dtype=torch.float32)[..., : bias.shape[1]].to(bias.dtype)
 
 
-def _cut_into_blocks(batch: Batch, span: int | None, query: Tensor) -> Iterator[_Block]:
+def _cut_into_blocks(
+    batch: Batch, span: int | None, height: int, query: Tensor
+) -> Iterator[_Block]:
     """Small blocks skip nearly all of the hidden half, which the CPU's causal kernel does not."""
-    height = _CPU_BLOCK_ROWS if query.device.type == "cpu" else _GPU_BLOCK_ROWS
     until, positions = (send(x, query.device) for x in (batch.until, batch.positions))
     rows = torch.arange(len(until), device=query.device)
     for start in range(0, len(rows), height):

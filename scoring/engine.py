@@ -1,8 +1,6 @@
 """Per-token losses of windows, on the fastest path that gives the model's own answer."""
 
-import ctypes
 import logging
-import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -13,7 +11,9 @@ from transformers import PreTrainedModel
 
 from pplflow.config.errors import InputError, PplflowError
 from pplflow.scoring.batches import Batch, by_prefix, pack
+from pplflow.scoring.fusing import lay_out_weights
 from pplflow.scoring.loading import silenced
+from pplflow.scoring.memory import prepare_for_scoring
 from pplflow.scoring.overrides import UnsupportedError, evaluating
 from pplflow.scoring.passes import PlainPass, Scores, TunedPass, rope_settings
 from pplflow.scoring.probe import choose_pass
@@ -51,7 +51,8 @@ class Engine:
         self.batch_tokens = batch_tokens or (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS)
         self.fallback_reason: str | None = None
         if on_cpu and not lent:
-            _reuse_freed_memory()
+            prepare_for_scoring()
+            lay_out_weights(self._model)
         with evaluating(self._model):
             self._probe()
 
@@ -173,12 +174,3 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
         phrase in str(error) for phrase in ("can't allocate memory", "out of memory")
     )
-
-
-def _reuse_freed_memory() -> None:
-    """glibc returns each large buffer to the system, and every page of the next one then faults."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**29)
-        libc.mallopt(mmap_threshold, 2**27)

@@ -1,42 +1,47 @@
-"""Faster stand-ins for the element-wise steps that transformers spells out as long chains.
+"""Find the steps of a model that have a faster form in `kernels`.
 
 A step is recognised by what it computes on random numbers, never by the model's name.
 """
 
-import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module
+from transformers.pytorch_utils import Conv1D
+
+from pplflow.scoring import kernels
+from pplflow.scoring.overrides import overridden
 
 Override = tuple[object, str, object]  # owner, attribute, value
+Step = Callable[[Tensor], Tensor]
 
-_CACHED_CELLS = 2**18
-_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+# What a module raises when it is given something other than it expects.
+_MISMATCHES = (TypeError, RuntimeError, ValueError, IndexError, AttributeError)
 
 
 def find_stand_ins(model: Module) -> list[Override]:
     overrides: list[Override] = []
-    verdicts: dict[tuple[type, str], bool] = {}
     for module in model.modules():
-        if "forward" in vars(module):  # someone has wrapped it, as accelerate does
-            continue
-        for stand_in in _candidates(module):
-            kind = (type(module), module.extra_repr())
-            if kind not in verdicts:
-                verdicts[kind] = _same_module(module, stand_in)
-            if verdicts[kind]:
-                overrides.append((module, "forward", stand_in))
+        # If it has its own `forward`, someone has wrapped it, as accelerate does.
+        if "forward" not in vars(module) and (stand_in := _stand_in(module)):
+            overrides.append((module, "forward", stand_in))
     for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
         rotate = getattr(source, "apply_rotary_pos_emb", None)
         if rotate is not None and _same_rotation(rotate):
             overrides.append((source, "apply_rotary_pos_emb", partial(_rotate_both, rotate)))
     return overrides
+
+
+def lay_out_weights(model: Module) -> None:
+    """GPT-2's layers store a column for each output, and oneDNN reads rows faster."""
+    for layer in model.modules():
+        if isinstance(layer, Conv1D) and kernels.suits_onednn(layer.weight):
+            layer.weight.data = layer.weight.T.contiguous().T
 
 
 def only_at(rows: Tensor, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,59 +59,89 @@ def only_at(rows: Tensor, forward: Callable[..., Any]) -> Callable[..., Any]:
     return narrowed
 
 
-def _candidates(module: Module) -> Iterator[Callable[[Tensor], Tensor]]:
+def _stand_in(module: Module) -> Step | None:
     name = type(module).__name__
-    if "GELU" in name and not any(module.parameters()):
-        yield _tanh_gelu
-    elif name.endswith("RMSNorm") and {"variance_epsilon", "weight"} <= set(dir(module)):
-        yield partial(_rms_norm, module)
+    if _is_linear(module):
+        weights = _weights(module)
+        return (
+            partial(kernels.linear, weights=weights) if kernels.suits_onednn(weights[0]) else None
+        )
+    with suppress(*_MISMATCHES):
+        if name.endswith("MLP"):
+            return _fused_mlp(module)
+        if name.endswith("RMSNorm"):
+            return _fused_norm(module)
+        if "GELU" in name and not any(module.parameters()):
+            activation = _activation_in(module, lambda activation, x: activation(x))
+            return activation and kernels.ACTIVATIONS[activation]
+    return None
 
 
-def _noise(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+def _is_linear(module: Module) -> bool:
+    """Not a subclass or a quantized weight, which may compute something else."""
+    return type(module) in (torch.nn.Linear, Conv1D) and type(module.weight) is torch.nn.Parameter
 
 
-def _same_module(module: Module, stand_in: Callable[[Tensor], Tensor]) -> bool:
-    weight = getattr(module, "weight", None)
-    try:
-        width = 64 if weight is None else len(weight)
-        # Uneven, off centre and of two sizes, to show any grouping, centring, clip or epsilon.
-        hidden = (_noise(1, 2, width) + 1) * torch.linspace(1, 10, width)
-        hidden[0, 0] *= 1e-4
-        if weight is not None:
-            hidden = hidden.to(weight)
-        tolerance = 8 * torch.finfo(hidden.dtype).eps
-        return torch.allclose(module.forward(hidden), stand_in(hidden), tolerance, tolerance)
-    except (TypeError, RuntimeError, AttributeError):
-        return False
+def _weights(layer: Any) -> kernels.Weights:
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias
+
+
+def _fused_mlp(mlp: Module) -> Step | None:
+    """For down(activation(first(x))), and for down(activation(first(x)) * up(x))."""
+    *inputs, down = (child for child in mlp.children() if any(True for _ in child.parameters()))
+    if len(inputs) > 2 or not all(_is_linear(each) and _is_bare(each) for each in inputs):
+        return None
+    first, *up = (_weights(each) for each in inputs)
+    # Each layer is replaced by an arbitrary function, so that only the wiring and activation show.
+    steps: list[Step] = [lambda x: x.roll(8, -1), torch.neg][: len(inputs)]
+    with ExitStack() as stack:
+        for layer, step in zip([*inputs, down], [*steps, lambda x: x.roll(1, -1)], strict=True):
+            stack.enter_context(overridden(layer, "forward", step))
+
+        def wired(activation: Step, x: Tensor) -> Tensor:
+            return (activation(x.roll(8, -1)) * (-x if up else 1)).roll(1, -1)
+
+        activation = _activation_in(mlp, wired)
+    if activation is None:
+        return None
+    if up:
+        return lambda hidden: down(kernels.gated_linear(hidden, first, up[0], activation))
+    return lambda hidden: down(kernels.linear(hidden, first, activation))
+
+
+def _is_bare(layer: Module) -> bool:
+    """Nothing is lost by not calling it."""
+    return not ("forward" in vars(layer) or layer._forward_hooks or layer._forward_pre_hooks)
+
+
+def _activation_in(
+    module: Module, wired: Callable[[Step, Tensor], Tensor]
+) -> kernels.Activation | None:
+    # From small to far beyond any clamp, and in float64, where the two GELUs are far apart.
+    x = _noise(1, 2, 128).double() * torch.logspace(-2, 4, 8).repeat(16)
+    own = module.forward(x.clone())
+    matches = (name for name, f in kernels.ACTIVATIONS.items() if _same(own, wired(f, x), 1e-7))
+    return next(matches, None)
+
+
+def _fused_norm(norm: Any) -> Step | None:
+    weight = norm.weight
+    stand_in = partial(kernels.rms_norm, weight=weight, epsilon=norm.variance_epsilon)
+    # Uneven, off centre and of two sizes, to show any grouping, centring, clip or epsilon.
+    hidden = (_noise(1, 2, len(weight)) + 1) * torch.linspace(1, 10, len(weight))
+    hidden[0, 0] *= 1e-4
+    hidden = hidden.to(weight)
+    tolerance = 8 * torch.finfo(hidden.dtype).eps
+    return stand_in if _same(norm.forward(hidden), stand_in(hidden), tolerance) else None
 
 
 def _same_rotation(rotate: Callable[..., Any]) -> bool:
     arguments = (_noise(1, 2, 3, 8), _noise(1, 1, 3, 8), _noise(1, 3, 8), _noise(1, 3, 8).cos())
     try:
         pairs = zip(rotate(*arguments), _rotate_both(rotate, *arguments), strict=True)
-        return all(torch.allclose(theirs, ours, atol=1e-5) for theirs, ours in pairs)
-    except (TypeError, RuntimeError, ValueError, IndexError, AttributeError):
+        return all(_same(theirs, ours, 1e-5) for theirs, ours in pairs)
+    except _MISMATCHES:
         return False
-
-
-def _tanh_gelu(hidden: Tensor) -> Tensor:
-    if hidden.device.type != "cpu" or hidden.dtype != torch.float32:
-        return functional.gelu(hidden, approximate="tanh")
-    # The CPU's fused kernel has a slow tanh. This is the same, in place and in cached pieces.
-    hidden = hidden.contiguous()
-    linear = hidden.new_tensor(_GELU_LINEAR)
-    for x in hidden.view(-1).split(_CACHED_CELLS):
-        x.mul_(torch.addcmul(linear, x, x, value=_GELU_CUBIC).mul_(x).sigmoid_())
-    return hidden
-
-
-def _rms_norm(module: Any, hidden: Tensor) -> Tensor:
-    weight, epsilon = module.weight, module.variance_epsilon
-    if hidden.device.type != "cpu" or hidden.dtype != torch.float32:
-        return functional.rms_norm(hidden, weight.shape, weight, epsilon)
-    mean_square = hidden.norm(dim=-1, keepdim=True).square_().div_(len(weight))
-    return torch.mul(hidden, mean_square.add_(epsilon).rsqrt_()).mul_(weight)
 
 
 def _rotate_both(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -114,14 +149,14 @@ def _rotate_both(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if kwargs or len(args) != 4 or torch.is_grad_enabled():
         return original(*args, **kwargs)
     query, key, cos, sin = args
-    if cos.ndim != 3 or cos.shape[-1] != query.shape[-1]:
+    if query.ndim != 4 or cos.shape != (len(query), *query.shape[2:]):
         return original(*args)
-    return tuple(_rotate(x, cos[:, None], sin[:, None]) for x in (query, key))
+    return kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half = x.shape[-1] // 2
-    rotated = x * cos
-    rotated[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-1)
-    rotated[..., half:].addcmul_(x[..., :half], sin[..., half:])
-    return rotated.to(x.dtype)
+def _noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def _same(theirs: Tensor, ours: Tensor, tolerance: float) -> bool:
+    return theirs.shape == ours.shape and torch.allclose(theirs, ours, tolerance, tolerance)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pplflow.scoring.kernels import linear_in_float32, log_sum_exp
 from pplflow.scoring.overrides import UnsupportedError, overridden
 
 # Rows and columns of one block of logits. On the CPU, its 16 MB stay in the last cache.
@@ -61,43 +62,26 @@ class Head:
         self, hidden: Tensor, width: int, temperature: float, greedy: bool
     ) -> tuple[Tensor, Tensor]:
         """Per row: the log-sum-exp of all logits, and (only if `greedy`) the id of the highest."""
-        normalizers, peaks, ids = [], [], []
-        # One buffer for all blocks: fresh ones, with small results between, fragment the heap.
-        buffer = hidden.new_empty(len(hidden) * width, dtype=torch.float32)
-        for start in range(0, self.layer.out_features, width):
-            weight = self.layer.weight[start : start + width]
-            logits = buffer[: len(hidden) * len(weight)].view(len(hidden), len(weight))
-            _multiply_in_float32(hidden, weight, out=logits)
-            if self.layer.bias is not None:
-                logits += self.layer.bias[start : start + width]
-            logits = self.finish(logits, temperature)
+        weights = self.layer.weight.split(width)
+        biases = [None] * len(weights) if self.layer.bias is None else self.layer.bias.split(width)
+        # Made beforehand: small results left between the blocks' logits would fragment the heap.
+        normalizers, peaks = hidden.new_empty(2, len(weights), len(hidden), dtype=torch.float32)
+        columns = torch.empty_like(peaks, dtype=torch.int64)
+        for i, block in enumerate(zip(weights, biases, strict=True)):
+            logits = self.finish(linear_in_float32(hidden, block), temperature)
             if greedy:
-                peak, column = logits.max(1)
-                peaks.append(peak)
-                ids.append(column + start)
-            normalizers.append(_log_sum_exp(logits))
-        normalizer = torch.stack(normalizers).logsumexp(0)
+                torch.max(logits, 1, out=(peaks[i], columns[i]))
+            normalizers[i] = log_sum_exp(logits)
+            del logits
+        normalizer = normalizers.logsumexp(0)
         if not greedy:
             return normalizer, normalizer
-        return normalizer, torch.stack(ids).gather(0, torch.stack(peaks).argmax(0)[None])[0]
+        best = peaks.argmax(0)
+        return normalizer, best * width + columns.gather(0, best[None])[0]
 
     def _target_logits(self, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = self.layer.weight[targets].float().mul_(hidden).sum(1)
         return logits if self.layer.bias is None else logits + self.layer.bias[targets]
-
-
-def _multiply_in_float32(hidden: Tensor, weight: Tensor, *, out: Tensor) -> None:
-    """Logits rounded to 16 bits would be off by up to 0.25 where they are near 100."""
-    if hidden.is_cuda and weight.dtype != torch.float32:
-        torch.mm(hidden.to(weight.dtype), weight.T, out_dtype=torch.float32, out=out)
-    else:
-        torch.mm(hidden.float(), weight.float().T, out=out)
-
-
-def _log_sum_exp(logits: Tensor) -> Tensor:
-    """Overwrites `logits`. log_softmax is one fused kernel, where logsumexp is a chain of five."""
-    first = logits[:, 0].clone()
-    return first.sub_(torch.log_softmax(logits, 1, out=logits)[:, 0])
 
 
 def find_head(layer: torch.nn.Module | None, forward: Forward) -> Head:

@@ -10,6 +10,7 @@ from pplflow.config.choices import DTypeName, Kind
 from pplflow.config.errors import InputError
 from pplflow.scoring.engine import Engine
 from pplflow.scoring.loading import load_model
+from pplflow.scoring.memory import return_freed_memory
 from pplflow.scoring.ngram import NgramModel, is_ngram
 from pplflow.scoring.protocols import Protocol
 from pplflow.scoring.sequences import Losses, TokenSequence
@@ -36,6 +37,7 @@ def load_engine(
     check_temperature(temperature)
     if is_ngram(source.base or source.folder):
         return NgramModel(source.folder, temperature)
+    return_freed_memory()
     model = load_model(
         source.folder,
         device=device,
