@@ -13,11 +13,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -96,6 +97,13 @@ def ingest_afresh(corpus: Path) -> tuple[float, float]:
         return pool.submit(ingest, corpus).result()
 
 
+def alone(encode: Callable[[list[str]], object], documents: list[Row]) -> float:
+    texts, started = (row["text"] for row in documents), time.perf_counter()
+    while batch := list(islice(texts, 1000)):
+        encode(batch)
+    return time.perf_counter() - started
+
+
 def rate(data: Path, scratch: Path, size: int) -> None:
     from transformers import AutoTokenizer
 
@@ -106,13 +114,14 @@ def rate(data: Path, scratch: Path, size: int) -> None:
     }
     for name, sentences in (("articles", 16), ("sentences", 1)):
         documents = list(rows(data, size * MB, sentences))
-        seconds, _ = ingest_afresh(write(scratch / f"{name}.jsonl", documents))
+        corpus = write(scratch / f"{name}.jsonl", documents)
+        rounds = [
+            (ingest_afresh(corpus)[0], *(alone(each, documents) for each in contenders.values()))
+            for _ in range(3)
+        ]
+        seconds, *others = map(median, zip(*rounds, strict=True))
         print(f"{name}: pplflow {size / seconds:.2f} MB/s")
-        for contender, encode in contenders.items():
-            texts, started = (row["text"] for row in documents), time.perf_counter()
-            while batch := list(islice(texts, 1000)):
-                encode(batch)
-            theirs = time.perf_counter() - started
+        for contender, theirs in zip(contenders, others, strict=True):
             print(f"  {contender}: {size / theirs:.2f} MB/s; pplflow is at {theirs / seconds:.0%}")
 
 

@@ -1,6 +1,6 @@
 """From documents to token sequences, with the tokens that count marked."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,19 +69,22 @@ class Encoder:
             return [[chat] for chat in encode_chats(self._tokenizer, texts)]
         if kind != "text":
             return encode_endings(self._tokenizer, texts, endings)
-        ids = self._tokenizer.ids(texts, parse_specials=self._protocol.parses_specials)
-        return [[self._encode_text(text, each)] for text, each in zip(texts, ids, strict=True)]
+        return [[each] for each in self._encode_texts(texts)]
 
-    def _encode_text(self, text: str, ids: list[int]) -> Encoded:
-        source = text.encode()
-        tokens = np.array([*ids, *self._suffix] if self._suffix else ids, dtype=np.int32)
-        scored = target_mask(len(self._prefix) + len(tokens), self._protocol)[len(self._prefix) :]
-        if self._scores_all:
-            size, words = len(source), len(text.split())
-        else:
-            size, words = self._scored_size(source, ids, scored[: len(ids)])
-        sequence = TokenSequence(self._prefix, tokens, scored, self._prefix_repeats)
-        return Encoded(sequence, size, words, self._tokenizer.alters(source, ids))
+    def _encode_texts(self, texts: Sequence[str]) -> Iterator[Encoded]:
+        ids = self._tokenizer.ids(texts, parse_specials=self._protocol.parses_specials)
+        sources = [text.encode() for text in texts]
+        arrays = [np.fromiter(each, np.int32, len(each)) for each in ids]
+        prefix, suffix = self._prefix, np.array(self._suffix, dtype=np.int32)
+        for i, altered in enumerate(self._tokenizer.alters(sources, arrays)):
+            tokens = np.append(arrays[i], suffix) if self._suffix else arrays[i]
+            scored = target_mask(len(prefix) + len(tokens), self._protocol)[len(prefix) :]
+            if self._scores_all:
+                size, words = len(sources[i]), len(texts[i].split())
+            else:
+                size, words = self._scored_size(sources[i], ids[i], scored[: len(ids[i])])
+            sequence = TokenSequence(prefix, tokens, scored, self._prefix_repeats)
+            yield Encoded(sequence, size, words, altered)
 
     def _scored_size(
         self, source: bytes, ids: list[int], scored: NDArray[np.bool_]

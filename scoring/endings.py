@@ -50,8 +50,9 @@ def _encode_item(tokenizer: TextTokenizer, texts: list[str], ids: list[list[int]
             "start token. Give it a context."
         )
     encoded = []
-    for whole, each in zip(wholes, whole_ids, strict=True):
-        source = whole.encode()
+    sources = [whole.encode() for whole in wholes]
+    alterations = tokenizer.alters(sources, [np.array(each, np.int32) for each in whole_ids])
+    for whole, source, each, altered in zip(wholes, sources, whole_ids, alterations, strict=True):
         if shared == len(context_ids):
             ending = whole[len(context) :]
         else:
@@ -64,7 +65,6 @@ def _encode_item(tokenizer: TextTokenizer, texts: list[str], ids: list[list[int]
         sequence = TokenSequence(
             prefix, np.array(tokens, dtype=np.int32), scored, bool(tokenizer.own_bos)
         )
-        altered = tokenizer.alters(source, each)
         encoded.append(Encoded(sequence, len(ending.encode()), len(ending.split()), altered))
     return encoded
 

@@ -4,10 +4,12 @@ import hashlib
 import json
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -15,6 +17,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from pplflow.config.errors import InputError
 from pplflow.scoring.loading import first_line, silenced
 from pplflow.scoring.seams import ids_in_parts
+from pplflow.scoring.sequences import TokenIds
 from pplflow.scoring.sources import Source, tokenizer_folder
 from pplflow.scoring.vocabulary import token_bytes
 
@@ -60,8 +63,9 @@ class TextTokenizer:
         definition = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
         self._backend = cache(partial(_backend, definition))
         self.pieces = token_bytes(tokenizer)
-        # Joining strings is quicker than joining bytes, and takes a tenth of the memory.
-        self._letters = [piece.decode("latin-1") for piece in self.pieces]
+        self._piece_sizes = np.fromiter(map(len, self.pieces), np.int64)
+        starts = np.concatenate(([0], self._piece_sizes.cumsum()))
+        self._spellings = _arrow(pa.large_binary(), len(self.pieces), starts, b"".join(self.pieces))
         self.eos: int | None = tokenizer.eos_token_id
         self.bos: int | None = tokenizer.bos_token_id
         self.start = tuple(token for token in (self.bos, self.eos) if token is not None)[:1]
@@ -102,16 +106,17 @@ class TextTokenizer:
         ]
 
     def spell(self, ids: Sequence[int]) -> bytes:
-        letters = self._letters
-        return "".join([letters[index] for index in ids]).encode("latin-1")
+        return self._spell_each([np.array(ids, dtype=np.int32)])[0]
 
-    def alters(self, source: bytes, ids: list[int]) -> bool:
-        """Whether the ids stand for anything but the source, apart from a space put in front."""
-        spelled = self.spell(ids)
-        if spelled == source or spelled == b" " + source:
-            return False
-        # The pieces of a tokenizer written in Python are a guess, so ask it.
-        return self.original.is_fast or self.original.decode(ids) != source.decode()
+    def alters(self, sources: Sequence[bytes], ids: Sequence[TokenIds]) -> list[bool]:
+        """Per source: whether its ids stand for anything else, apart from a space put in front."""
+        return [
+            spelled != source
+            and spelled != b" " + source
+            # The pieces of a tokenizer written in Python are a guess, so ask it.
+            and (self.original.is_fast or self.original.decode(each.tolist()) != source.decode())
+            for source, each, spelled in zip(sources, ids, self._spell_each(ids), strict=True)
+        ]
 
     def boundaries(
         self, source: bytes, ids: list[int], *, parse_specials: bool
@@ -134,9 +139,12 @@ class TextTokenizer:
         ends[-1:] = len(source)
         return np.concatenate(([0], ends))
 
-    @cached_property
-    def _piece_sizes(self) -> NDArray[np.int64]:
-        return np.array([len(piece) for piece in self.pieces], dtype=np.int64)
+    def _spell_each(self, ids: Sequence[TokenIds]) -> list[bytes]:
+        flat = np.concatenate([np.empty(0, np.int32), *ids], dtype=np.int32)
+        _, offsets, data = self._spellings.take(_arrow(pa.int32(), len(flat), flat)).buffers()
+        cuts = np.frombuffer(offsets, np.int64)[np.cumsum([0, *map(len, ids)])]
+        spelled = data.to_pybytes()
+        return [spelled[start:end] for start, end in pairwise(cuts.tolist())]
 
     def _added_by_itself(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The special tokens that the tokenizer puts before and after a text."""
@@ -145,6 +153,11 @@ class TextTokenizer:
         framed = backend.encode(_PROBE).ids if backend else self.original.encode(_PROBE)
         at = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
         return tuple(framed[:at]), tuple(framed[at + len(bare) :])
+
+
+def _arrow(kind: pa.DataType, length: int, *buffers: object) -> pa.Array:
+    """From buffers, since `pa.array` would import pandas."""
+    return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)])
 
 
 def _tokenize(backend: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
