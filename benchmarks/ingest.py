@@ -29,6 +29,7 @@ from pplflow.scoring.sources import locate_tokenizer, tokenizer_files
 from pplflow.storage import connect
 from pplflow.storage.store import Store
 from pplflow.tasks.fingerprints import fingerprint
+from pplflow.tasks.head_start import head_start
 from pplflow.tasks.host import TokenizerSpec, describe_tokenizer
 from pplflow.tasks.ingest import shard_corpus, tokenize_corpus
 from pplflow.tasks.workers import Workers
@@ -87,7 +88,8 @@ def ingest(corpus: Path) -> tuple[float, float]:
         spec = TokenizerSpec(source, files, protocol, trust_remote_code=False)
         encoding = workers.call(describe_tokenizer, spec, ["text"])["text"]
         memory, started = PeakMemory(psutil.Process()), time.perf_counter()
-        sharded = shard_corpus(store, CorpusConfig(path=str(corpus)), ScoringConfig())
+        with head_start(store, workers, lambda _: (spec, encoding)) as on_part:
+            sharded = shard_corpus(store, CorpusConfig(path=str(corpus)), ScoringConfig(), on_part)
         tokenize_corpus(store, workers, sharded, spec, encoding)
         return time.perf_counter() - started, memory.peak
 

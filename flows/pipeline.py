@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
+from pplflow.config.errors import PplflowError
 from pplflow.config.suite import Config
 from pplflow.flows.dispatch import evaluate_all
 from pplflow.storage.history import History
@@ -11,11 +12,13 @@ from pplflow.storage.inventory import running
 from pplflow.storage.records import record_log
 from pplflow.storage.store import Store
 from pplflow.tasks import stages
-from pplflow.tasks.discovery import discover, training_log
+from pplflow.tasks.discovery import Candidate, discover, reason_to_wait, training_log
+from pplflow.tasks.head_start import Tokenizing, head_start
+from pplflow.tasks.ingest import ShardedCorpus
 from pplflow.tasks.naming import check_series_names, check_suite_name
 from pplflow.tasks.planning import Planner
 from pplflow.tasks.survey import Standing
-from pplflow.tasks.workers import open_workers
+from pplflow.tasks.workers import Workers, open_workers
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ def score_suite(
         history = History(store)
         candidates = discover(config, {evaluation.source for evaluation in history.evaluations})
         check_series_names(history, candidates)
-        corpora = [stages.read_corpus(store, corpus, config.scoring) for corpus in config.corpora]
+        corpora = _read_corpora(config, history, workers, candidates)
         for corpus in corpora:
             log.info("%s", corpus.describe())
         check_suite_name(history, config, corpora)
@@ -49,6 +52,21 @@ def score_suite(
         standings = [settled[candidate] for candidate in candidates]
         _record_logs(store, standings)
     return standings
+
+
+def _read_corpora(
+    config: Config, history: History, workers: Workers, candidates: Sequence[Candidate]
+) -> list[ShardedCorpus]:
+    def as_for_the_first(part: ShardedCorpus) -> Tokenizing:
+        for candidate in candidates:
+            if not reason_to_wait(candidate):
+                plan = Planner(config, history, workers, [part]).plan(candidate)
+                return plan.tokenizer, plan.encodings[part.kind]
+        raise PplflowError("no checkpoint is ready")
+
+    store = history.store
+    with head_start(store, workers, as_for_the_first) as on_part:
+        return [stages.read_corpus(store, each, config.scoring, on_part) for each in config.corpora]
 
 
 def _record_logs(store: Store, standings: Sequence[Standing]) -> None:

@@ -1,7 +1,7 @@
 """A corpus into document shards, and those into token shards."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
@@ -23,6 +23,7 @@ from pplflow.tasks.host import TokenizerSpec, tokenize_shards
 from pplflow.tasks.workers import Workers
 
 _SHARDS_PER_CALL = 128
+_SHARDS_PER_PART = 32
 _SHARDS_IN_WRITING = 4
 
 
@@ -50,13 +51,21 @@ class ShardedCorpus:
         return f"{self.name}: {documents:,} {noun}{skipped}; {fields}"
 
 
+OnPart = Callable[[ShardedCorpus], None]
+
+
 @cache
 def library_versions() -> dict[str, str]:
     return {name: version(name) for name in ("pplflow", "torch", "transformers", "tokenizers")}
 
 
-def shard_corpus(store: Store, config: CorpusConfig, scoring: ScoringConfig) -> ShardedCorpus:
-    """Read the corpus, unless its files are as they were and the store still has its shards."""
+def shard_corpus(
+    store: Store, config: CorpusConfig, scoring: ScoringConfig, on_part: OnPart | None = None
+) -> ShardedCorpus:
+    """Read the corpus, unless its files are as they were and the store still has its shards.
+
+    `on_part` is given each few megabytes of it as soon as they are stored.
+    """
     joined = joins_corpus(scoring.protocol)
     signature = source_signature(config)
     memo = key_of(
@@ -65,7 +74,11 @@ def shard_corpus(store: Store, config: CorpusConfig, scoring: ScoringConfig) -> 
     if signature and (known := _recall_corpus(store, memo)):
         return known
     corpus = read_corpus(config, sample=scoring.sample, joined=joined)
-    shards = list(_written(store, corpus))
+    shards = []
+    for shard in _written(store, corpus):
+        shards.append(shard)
+        if on_part and len(shards) % _SHARDS_PER_PART == 0:
+            on_part(ShardedCorpus(config.label, corpus.kind, {}, 0, shards[-_SHARDS_PER_PART:]))
     sharded = ShardedCorpus(config.label, corpus.kind, corpus.fields, corpus.empty, shards)
     if signature and signature == source_signature(config):
         store.note(memo, asdict(sharded))
@@ -75,12 +88,21 @@ def shard_corpus(store: Store, config: CorpusConfig, scoring: ScoringConfig) -> 
 def tokenize_corpus(
     store: Store, workers: Workers, corpus: ShardedCorpus, spec: TokenizerSpec, encoding: str
 ) -> list[TokenShard]:
-    keys = [(shard.texts, _token_key(shard, encoding)) for shard in corpus.shards]
+    keys = _text_and_token_keys(corpus, encoding)
     batches = [keys[at : at + _SHARDS_PER_CALL] for at in range(0, len(keys), _SHARDS_PER_CALL)]
     results = workers.map(tokenize_shards, [(store, spec, corpus.kind, batch) for batch in batches])
     parts = [counts for batch in results for counts in batch]
     store.note(key_of("parts", corpus.figures, encoding), parts)
     return _token_shards(corpus, encoding, parts)
+
+
+def tokenize_missing(
+    store: Store, workers: Workers, corpus: ShardedCorpus, spec: TokenizerSpec, encoding: str
+) -> None:
+    """Starts no worker if the store has them all."""
+    keys = _text_and_token_keys(corpus, encoding)
+    if missing := [pair for pair in keys if not store.exists(table_file("tokens", pair[1]))]:
+        workers.call(tokenize_shards, store, spec, corpus.kind, missing)
 
 
 def recall_token_shards(
@@ -118,6 +140,10 @@ def _recall_corpus(store: Store, memo: str) -> ShardedCorpus | None:
 
 def _token_key(shard: DocumentShard, encoding: str) -> str:
     return key_of(shard.texts, encoding)
+
+
+def _text_and_token_keys(corpus: ShardedCorpus, encoding: str) -> list[tuple[str, str]]:
+    return [(shard.texts, _token_key(shard, encoding)) for shard in corpus.shards]
 
 
 def _token_shards(corpus: ShardedCorpus, encoding: str, parts: list[list[int]]) -> list[TokenShard]:

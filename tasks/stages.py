@@ -19,7 +19,7 @@ from pplflow.storage.store import Store
 from pplflow.tasks import host, ingest
 from pplflow.tasks.fingerprints import CheckpointChangedError
 from pplflow.tasks.host import ScoreJob
-from pplflow.tasks.ingest import ShardedCorpus
+from pplflow.tasks.ingest import OnPart, ShardedCorpus
 from pplflow.tasks.planning import Plan, Planner
 from pplflow.tasks.workers import Progress, Workers
 
@@ -46,8 +46,10 @@ def stage(title: str) -> Callable[[Callable[..., Result]], "Task[..., Result]"]:
 
 
 @stage("read {corpus.label}")
-def read_corpus(store: Store, corpus: CorpusConfig, scoring: ScoringConfig) -> ShardedCorpus:
-    return ingest.shard_corpus(store, corpus, scoring)
+def read_corpus(
+    store: Store, corpus: CorpusConfig, scoring: ScoringConfig, on_part: OnPart
+) -> ShardedCorpus:
+    return ingest.shard_corpus(store, corpus, scoring, on_part)
 
 
 @stage("tokenize {corpus.name}")

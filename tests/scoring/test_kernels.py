@@ -1,4 +1,4 @@
-"""Each processor's kernels, whichever one runs the tests, and the steps that must keep their own."""
+"""Each processor's kernels, on whichever runs the tests, and the steps that must keep their own."""
 
 import numpy as np
 import pytest
