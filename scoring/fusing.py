@@ -104,9 +104,13 @@ def _fused_mlp(mlp: Module) -> Step | None:
         activation = _activation_in(mlp, wired)
     if activation is None:
         return None
-    if up:
-        return lambda hidden: down(kernels.gated_linear(hidden, first, up[0], activation))
-    return lambda hidden: down(kernels.linear(hidden, first, activation))
+
+    def fused(hidden: Tensor) -> Tensor:
+        inner = kernels.linear(hidden, first, activation)
+        result: Tensor = down(inner.mul_(kernels.linear(hidden, up[0])) if up else inner)
+        return result
+
+    return fused
 
 
 def _is_bare(layer: Module) -> bool:

@@ -1,10 +1,8 @@
 """The arithmetic of the tuned path, each step in the fastest form that its device has."""
 
-import logging
 import math
 from collections.abc import Callable
 from functools import cache, partial
-from types import ModuleType
 from typing import Literal
 
 import torch
@@ -31,8 +29,6 @@ _CACHED_CELLS = 2**18
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
-_log = logging.getLogger(__name__)
-
 
 def prefers_onednn(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and _onednn_is_faster()
@@ -53,13 +49,6 @@ def linear(hidden: Tensor, weights: Weights, activation: Activation | None = Non
     if activation == "silu":
         return functional.silu(result, inplace=True)
     return result if activation is None else ACTIVATIONS[activation](result)
-
-
-def gated_linear(hidden: Tensor, gate: Weights, up: Weights, activation: Activation) -> Tensor:
-    if activation == "silu" and (triton := _triton(hidden.device)):
-        fused: Tensor = triton.gated_silu(linear(hidden, gate), linear(hidden, up))
-        return fused
-    return linear(hidden, gate, activation).mul_(linear(hidden, up))
 
 
 def linear_in_float32(hidden: Tensor, weights: Weights) -> Tensor:
@@ -83,10 +72,7 @@ def attention_by_onednn(query: Tensor, key: Tensor, value: Tensor, bias: Tensor)
 
 
 def log_sum_exp(logits: Tensor) -> Tensor:
-    """Of each row. May overwrite `logits`."""
-    if triton := _triton(logits.device):
-        fused: Tensor = triton.log_sum_exp(logits)
-        return fused
+    """Of each row. Overwrites `logits`."""
     # log_softmax is one kernel, where logsumexp is a chain of five.
     first = logits[:, 0].clone()
     return first.sub_(torch.log_softmax(logits, 1, out=logits)[:, 0])
@@ -101,10 +87,6 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary embedding of x, batch x heads x rows x width, by angles of batch x rows x width."""
-    if len(x) == 1 and (triton := _triton(x.device)):
-        by_row = (each[0].contiguous() for each in (x.transpose(1, 2), cos, sin))
-        fused: Tensor = triton.rotate(*by_row)
-        return fused[None].transpose(1, 2)
     half = x.shape[-1] // 2
     rotated = x * cos[:, None]
     rotated[..., :half].addcmul_(x[..., half:], sin[:, None, :, :half], value=-1)
@@ -134,18 +116,3 @@ def _onednn_is_faster() -> bool:
     """torch multiplies with MKL, which keeps its best kernels for Intel. Only AMD has SSE4a."""
     libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return bool(libraries and torch.cpu.get_capabilities().get("sse4a"))
-
-
-@cache
-def _triton(device: torch.device) -> ModuleType | None:
-    """Triton comes with torch's CUDA builds for Linux, but needs a C compiler and a recent GPU."""
-    if device.type != "cuda":
-        return None
-    try:
-        from pplflow.scoring import triton_kernels
-
-        triton_kernels.log_sum_exp(torch.zeros(1, 16, device=device))
-    except Exception as error:
-        _log.info("Triton does not run on %s, so torch's kernels are used: %s", device, error)
-        return None
-    return triton_kernels
