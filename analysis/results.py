@@ -5,20 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pplflow.analysis.queries import run_query
+from pplflow.analysis.wording import level_text
 from pplflow.storage.connection import connect
 from pplflow.storage.history import Evaluation
 
-_FORMATS = {
-    "documents": ",d",
-    "items": ",d",
-    "tokens": ",d",
-    "ppl": ",.2f",
-    "item_ppl": ",.2f",
-    "bpb": ".4f",
-    "acc": ".2%",
-    "acc_norm": ".2%",
-    "acc_ppl": ".2%",
-}
+_COUNTS = {"documents", "items", "tokens"}
+_LEVELS = {"ppl", "item_ppl", "bpb", "acc", "acc_norm", "acc_ppl"}
 
 
 @dataclass(frozen=True)
@@ -27,13 +19,13 @@ class ResultTable:
     rows: list[dict[str, Any]]
 
     def as_text(self) -> list[dict[str, str]]:
-        return [
-            {
-                name: "" if value is None else format(value, _FORMATS.get(name, ""))
-                for name, value in row.items()
-            }
-            for row in self.rows
-        ]
+        return [{name: _cell(name, value) for name, value in row.items()} for row in self.rows]
+
+
+def _cell(name: str, value: Any) -> str:
+    if name in _LEVELS:
+        return level_text(name.removeprefix("item_"), value)
+    return "" if value is None else format(value, ",d" if name in _COUNTS else "")
 
 
 def result_tables(store: str, evaluations: Sequence[Evaluation]) -> list[ResultTable]:

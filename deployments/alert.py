@@ -49,3 +49,4 @@ if __name__ == "__main__":
     if not (get_current_settings().api.url and os.environ.get("PPLFLOW_WEBHOOK")):
         sys.exit("set PREFECT_API_URL to the server's address and PPLFLOW_WEBHOOK to the webhook's")
     asyncio.run(create_alert(os.environ["PPLFLOW_WEBHOOK"]))
+    print(f"The automation '{NAME}' now calls that webhook.")

@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 from pplflow.config.errors import InputError, PplflowError
 from pplflow.scoring.batches import Batch, by_prefix, pack
 from pplflow.scoring.fusing import lay_out_weights
+from pplflow.scoring.kernels import prefers_onednn
 from pplflow.scoring.loading import silenced
-from pplflow.scoring.memory import prepare_for_scoring
+from pplflow.scoring.memory import cap_onednn_caches, reuse_freed_memory
 from pplflow.scoring.overrides import UnsupportedError, evaluating
 from pplflow.scoring.passes import PlainPass, Scores, TunedPass, rope_settings
 from pplflow.scoring.probe import choose_pass
@@ -50,8 +51,10 @@ class Engine:
         on_cpu = self._model.device.type == "cpu"
         self.batch_tokens = batch_tokens or (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS)
         self.fallback_reason: str | None = None
+        if prefers_onednn(next(self._model.parameters())):
+            cap_onednn_caches()
         if on_cpu and not lent:
-            prepare_for_scoring()
+            reuse_freed_memory()
             lay_out_weights(self._model)
         with evaluating(self._model):
             self._probe()
@@ -73,11 +76,18 @@ class Engine:
         with evaluating(self._model):
             if self._lent:
                 self._probe()
+            apart: set[int] = set()
             while len(done) < len(windows):
-                for batch, scores in self._until_setback(windows, set(done), greedy):
-                    done.update(_per_window(windows, batch, scores))
+                batches = self._batches(windows, set(done), set(apart))
+                for batch, scores in self._until_setback(batches, greedy):
+                    settled = dict(_per_window(windows, batch, scores))
+                    if len(settled) > 1:
+                        # No mask hides a NaN, so it may have come from another window.
+                        apart.update(i for i in settled if np.isnan(settled[i].nll).any())
+                        settled = {i: settled[i] for i in settled if i not in apart}
+                    done.update(settled)
                     if on_progress is not None:
-                        on_progress(len(batch.targets))
+                        on_progress(sum(len(each.nll) for each in settled.values()))
         return [done[i] for i in range(len(windows))]
 
     def _probe(self) -> None:
@@ -91,11 +101,11 @@ class Engine:
         self._pass, self.fallback_reason = chosen, reason
 
     def _until_setback(
-        self, windows: Sequence[Window], done: set[int], greedy: bool
+        self, batches: Iterator[Batch], greedy: bool
     ) -> Iterator[tuple[Batch, Scores]]:
-        """Score the other windows. On a setback, settle for a slower way and stop early."""
+        """Score the batches. On a setback, settle for a slower way and stop early."""
         running = None
-        for batch in self._batches(windows, done):
+        for batch in batches:
             # A GPU is still at work on the batch before while this one is packed.
             if running is not None:
                 yield running
@@ -120,7 +130,9 @@ class Engine:
         if running is not None:
             yield running
 
-    def _batches(self, windows: Sequence[Window], done: set[int]) -> Iterator[Batch]:
+    def _batches(
+        self, windows: Sequence[Window], done: set[int], apart: set[int]
+    ) -> Iterator[Batch]:
         # LongRoPE picks its frequencies by the longest window in the batch, so keep sides apart.
         limits = [
             entry["original_max_position_embeddings"]
@@ -129,7 +141,9 @@ class Engine:
         ]
         groups = defaultdict(list)
         for i, window in enumerate(windows):
-            if i not in done:
+            if i in apart and i not in done:
+                yield from pack(windows, [i], 0)
+            elif i not in done:
                 groups[sum(len(window.inputs) > limit for limit in limits)].append(i)
         budget = self.batch_tokens if self.path == "tuned" else 0
         for members in groups.values():

@@ -63,9 +63,8 @@ def _stand_in(module: Module) -> Step | None:
     name = type(module).__name__
     if _is_linear(module):
         weights = _weights(module)
-        return (
-            partial(kernels.linear, weights=weights) if kernels.suits_onednn(weights[0]) else None
-        )
+        is_faster = kernels.suits_onednn(weights[0])
+        return partial(kernels.linear, weights=weights) if is_faster else None
     with suppress(*_MISMATCHES):
         if name.endswith("MLP"):
             return _fused_mlp(module)
@@ -89,7 +88,8 @@ def _weights(layer: Any) -> kernels.Weights:
 def _fused_mlp(mlp: Module) -> Step | None:
     """For down(activation(first(x))), and for down(activation(first(x)) * up(x))."""
     *inputs, down = (child for child in mlp.children() if any(True for _ in child.parameters()))
-    if len(inputs) > 2 or not all(_is_linear(each) and _is_bare(each) for each in inputs):
+    _, *parts = mlp.modules()
+    if len(inputs) > 2 or not (all(map(_is_linear, inputs)) and all(map(_is_bare, parts))):
         return None
     first, *up = (_weights(each) for each in inputs)
     # Each layer is replaced by an arbitrary function, so that only the wiring and activation show.
@@ -114,8 +114,9 @@ def _fused_mlp(mlp: Module) -> Step | None:
 
 
 def _is_bare(layer: Module) -> bool:
-    """Nothing is lost by not calling it."""
-    return not ("forward" in vars(layer) or layer._forward_hooks or layer._forward_pre_hooks)
+    """Nothing is lost by not calling it, and a trial leaves no trace in it."""
+    watched = layer._forward_hooks or layer._forward_pre_hooks
+    return not ("forward" in vars(layer) or watched or layer._buffers)
 
 
 def _activation_in(

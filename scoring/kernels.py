@@ -97,8 +97,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _onednn_linear(
     hidden: Tensor, weights: Weights, activation: Activation | None = None
 ) -> Tensor:
+    weight, bias = weights
     result: Tensor = torch.ops.mkldnn._linear_pointwise(
-        hidden, *weights, *_ONEDNN_NAMES[activation]
+        hidden, weight, None if bias is None else bias.contiguous(), *_ONEDNN_NAMES[activation]
     )
     return result
 

@@ -63,7 +63,8 @@ class _Reference:
             ours, own = embedded[0], self.embedded[0]
             axis = ours.shape.index(len(batch.ids))
             ours = ours.index_select(axis, send(batch.paths[1], ours.device))
-            if _distance(ours, own) > torch.finfo(own.dtype).eps * own.abs().mean():
+            rounding = max(torch.finfo(own.dtype).eps, 1e-5)  # OPT projects its embeddings
+            if _distance(ours, own) > rounding * own.abs().mean():
                 raise UnsupportedError("it counts positions in its own way")
 
 

@@ -275,3 +275,14 @@ def test_two_gigabytes_of_logits_are_never_held():
     tests = Path(__file__).parents[1]
     kilobytes = subprocess.check_output([sys.executable, "-c", PEAK_GROWTH], cwd=tests)
     assert int(kilobytes) < 500_000
+
+
+def test_a_nan_stays_in_the_window_that_caused_it():
+    model, counts = tiny_model("llama"), []
+    engine = Engine(model, window=LIMIT)
+    model.get_input_embeddings().weight.data[9] = np.nan
+    windows = [window_of(tokens) for tokens in ([3, 4, 5], [6, 9, 7, 8], [10, 11, 12], [6, 5, 4])]
+    losses = engine.score(windows, on_progress=counts.append)
+    assert np.isnan(losses.pop(1).nll).any()
+    assert largest_difference(losses, obvious_losses(model, windows[:1] + windows[2:])) < 1e-4
+    assert (engine.path, sum(counts)) == ("tuned", 9)

@@ -81,9 +81,31 @@ def test_an_mlp_that_differs_only_rarely_or_faintly_is_left_alone(inner):
     assert mlp not in replaced(model)
 
 
-def test_a_hook_inside_an_mlp_still_applies(library):
+def test_a_bias_with_gaps_is_read_right(library):
+    hidden, weight, bias = torch.randn(3, 8), torch.randn(16, 8), torch.randn(32)[::2]
+    torch.testing.assert_close(kernels.linear(hidden, (weight, bias)), hidden @ weight.T + bias)
+
+
+def test_projected_embeddings_keep_the_tuned_path(library):
+    model = tiny_model("opt", hidden_size=1024, word_embed_proj_dim=512, num_hidden_layers=1)
+    assert Engine(model, window=LIMIT).path == "tuned"
+
+
+def test_an_observer_inside_an_mlp_sees_no_trial():
     model = tiny_model("llama")
-    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _m, _x, output: output * 2)
+    mlp, observer = model.model.layers[0].mlp, torch.nn.BatchNorm1d(2, affine=False).double()
+    mlp.act_fn = torch.nn.Sequential(mlp.act_fn, observer.train())
+    assert mlp not in replaced(model)
+    assert observer.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("part", ["up_proj", "act_fn"])
+def test_a_hook_inside_an_mlp_still_applies(library, part):
+    def double_where_real(_module, _inputs, output):
+        return output * (2 if output.shape[-1] == model.config.intermediate_size else 1)
+
+    model = tiny_model("llama")
+    getattr(model.model.layers[0].mlp, part).register_forward_hook(double_where_real)
     engine = Engine(model, window=LIMIT, lent=True)
     assert largest_difference(engine.score(WINDOWS), obvious_losses(model, WINDOWS)) < 1e-4
     assert engine.path == "tuned"

@@ -102,3 +102,29 @@ def test_settings_made_for_training_keep_the_tuned_path(model_type, setting, val
     assert largest_difference(engine.score(WINDOWS), expected) < 1e-4
     assert engine.path == "tuned"
     assert getattr(model.config, setting) is value
+
+
+@pytest.mark.parametrize(
+    "lower",
+    [
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    ],
+)
+def test_float32_is_exact_whatever_training_has_set(lower):
+    def precisions():
+        return (
+            torch.backends.cuda.matmul.fp32_precision,
+            torch.backends.mkldnn.matmul.fp32_precision,
+        )
+
+    model, seen = tiny_model("llama"), set()
+    model.register_forward_pre_hook(lambda *_: seen.add(precisions()))
+    try:
+        lower()
+        before = precisions()
+        Engine(model, window=LIMIT, lent=True).score(WINDOWS)
+        assert (seen, precisions()) == ({("ieee", "ieee")}, before)
+    finally:
+        torch.set_float32_matmul_precision("highest")
