@@ -132,16 +132,17 @@ def matmul_rate(setup: Setup) -> float:
     if setup.device == "cpu" and torch.backends.mkldnn.is_available():
         packed = torch.ops.mkldnn._reorder_linear_weight(b, size)
         products.append(lambda: torch.ops.mkldnn._linear_pointwise(a, packed, None, "none", [], ""))
-    return 2 * size**3 / min(_seconds_each(product, burst) for product in products)
+    # A GPU settles at the clock rate that it can keep up. A CPU is slowed only by its neighbours.
+    pick = min if setup.device == "cpu" else median
+    return 2 * size**3 / min(pick(_times(product, burst)) / burst for product in products)
 
 
-def _seconds_each(product: Callable[[], torch.Tensor], burst: int) -> float:
-    """The median over 2 s, in which a device settles at the clock rate that it can keep up."""
+def _times(product: Callable[[], torch.Tensor], burst: int) -> list[float]:
     times: list[float] = []
-    while sum(times) < 2:
+    while sum(times) < 3:
         start = time.perf_counter()
         for _ in range(burst):
             out = product()
         out[0, 0].item()  # waits for the device
         times.append(time.perf_counter() - start)
-    return median(times) / burst
+    return times

@@ -40,8 +40,10 @@ def find_stand_ins(model: Module) -> list[Override]:
 def lay_out_weights(model: Module) -> None:
     """GPT-2's layers store a column for each output, and oneDNN reads rows faster."""
     for layer in model.modules():
-        if isinstance(layer, Conv1D) and kernels.suits_onednn(layer.weight):
-            layer.weight.data = layer.weight.T.contiguous().T
+        if isinstance(layer, Conv1D) and kernels.suits_onednn(weight := layer.weight.data):
+            # Back into its own memory, since the allocator would not reuse that.
+            rows = weight.T.clone(memory_format=torch.contiguous_format)
+            layer.weight.data = weight.as_strided(rows.shape, rows.stride()).copy_(rows).T
 
 
 def only_at(rows: Tensor, forward: Callable[..., Any]) -> Callable[..., Any]:
