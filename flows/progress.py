@@ -33,8 +33,10 @@ class Meter:
             pace = self._pace(now)
             # Later rates start here, which leaves out the time to load the model.
             self._first = self._first or (now, self._done)
-            self._bar.update(self._task, completed=self._done, pace=pace)
-            due = now - self._last_line > _SECONDS_BETWEEN_LINES or self._done == self._total
+            is_over = self._done == self._total
+            # The bar may be removed before its next timed redraw.
+            self._bar.update(self._task, completed=self._done, pace=pace, refresh=is_over)
+            due = is_over or now - self._last_line > _SECONDS_BETWEEN_LINES
             if self._bar.disable and due:
                 self._last_line = now
                 log.info(
