@@ -93,7 +93,8 @@ class Cluster(Workers):
                 except ImportError:
                     raise SetupError("a cluster needs Dask: install 'pplflow[cluster]'") from None
                 # Its own lines would bury the one that says what went wrong.
-                logging.getLogger("distributed").setLevel(logging.CRITICAL)
+                for name in ("distributed", "distributed.client"):
+                    logging.getLogger(name).setLevel(logging.CRITICAL)
                 try:
                     self._client = Client(
                         self._address, timeout=_CONNECT_SECONDS, set_as_default=False
